@@ -1,29 +1,31 @@
-"""From a PyTorch module to an ONNX graph that is ready to quantize."""
+"""Float ONNX graphs that are ready to quantize, from a PyTorch module or a published file."""
 
 import io
-import tempfile
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import onnx
-import onnxruntime as ort
 import torch
+from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
 from models import Feed
 
 OPSET = 17
 
-Axes = Mapping[int, str]
-"""The names of a tensor's symbolic dimensions, by axis."""
 
-BATCH: Axes = {0: "batch"}
+@dataclass(frozen=True)
+class Signature:
+    """A graph's output name and its symbolic dimensions by axis, besides the batch."""
+
+    input_axes: Mapping[int, str] = field(default_factory=dict)
+    output: str = "logits"
+    output_axes: Mapping[int, str] = field(default_factory=dict)
 
 
-def export(
-    network: torch.nn.Module, feed: Feed, input_axes: Axes = BATCH, output: str = "logits", output_axes: Axes = BATCH
-) -> onnx.ModelProto:
-    """Trace `network` on the first rows of `feed`, leaving its BatchNormalization nodes in place."""
+def export(network: torch.nn.Module, feed: Feed, signature: Signature, *, fold: bool = True) -> onnx.ModelProto:
+    """Trace `network` on the first rows of `feed`. `fold` folds constants, and BatchNormalization into Conv."""
+    axes = {**dict.fromkeys(feed, signature.input_axes), signature.output: signature.output_axes}
     file = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         # The tracer warns of every shape check in the network, and of its own deprecation.
@@ -34,28 +36,20 @@ def export(
             tuple(torch.from_numpy(rows[:2]) for rows in feed.values()),
             file,
             input_names=list(feed),
-            output_names=[output],
-            dynamic_axes={**dict.fromkeys(feed, input_axes), output: output_axes},
+            output_names=[signature.output],
+            dynamic_axes={name: {0: "batch", **symbolic} for name, symbolic in axes.items()},
             opset_version=OPSET,
-            do_constant_folding=False,  # PyTorch's folding would absorb BatchNormalization.
+            do_constant_folding=fold,
             dynamo=False,
         )
     return onnx.load_from_string(file.getvalue())
 
 
-def fold_constants(model: onnx.ModelProto, *, keep_batch_norm: bool = False) -> onnx.ModelProto:
-    """Turn constant subgraphs into initializers, the only weights that the quantizers recognize."""
-    # These fusions stay off so that the graph keeps the spelling that exporters give it.
-    kept = ["MatMulAddFusion", "GeluFusionL1", "LayerNormFusionL1", "ReshapeFusion"]
-    if keep_batch_norm:
-        kept.append("ConvBNFusion")
-    with tempfile.TemporaryDirectory() as folder:
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=kept)
-        folded = onnx.load(options.optimized_model_filepath)
-    # onnxruntime imports every domain that it knows, used or not.
-    del folded.opset_import[:]
-    folded.opset_import.extend(model.opset_import)
-    return folded
+def upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Bring a published graph to `OPSET`, since it may predate per-axis DequantizeLinear."""
+    # Where it does not know the rank, the converter wraps an old Softmax in a Flatten and a Reshape.
+    ranked = SymbolicShapeInference.infer_shapes(model, auto_merge=True)
+    upgraded = onnx.version_converter.convert_version(ranked, OPSET)
+    upgraded.ir_version = onnx.helper.find_min_ir_version_for(upgraded.opset_import)
+    del upgraded.graph.value_info[:]
+    return upgraded

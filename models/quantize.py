@@ -1,4 +1,4 @@
-"""onnxruntime's quantizers, as functions from one model in memory to another."""
+"""The quantizers of onnxruntime and PyTorch, as functions from one model in memory to another."""
 
 import tempfile
 from collections.abc import Callable
@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import torch
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from models import Feed
+
+INT4_OPSET = 21
 
 
 class RowReader(quantization.CalibrationDataReader):
@@ -42,10 +45,23 @@ def four_bit_weights(model: onnx.ModelProto, quant_format: QuantFormat) -> onnx.
     # Imported here because it alone needs onnx-ir, and it switches on the root logger.
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, quant_format=quant_format)
+    # Left to itself, the quantizer raises the opset's number without converting the nodes.
+    converted = onnx.version_converter.convert_version(model, INT4_OPSET)
+    converted.ir_version = onnx.helper.find_min_ir_version_for(converted.opset_import)
+    quantizer = MatMulNBitsQuantizer(converted, block_size=32, is_symmetric=True, quant_format=quant_format)
     quantizer.process()
     quantized: onnx.ModelProto = quantizer.model.model
     return quantized
+
+
+def in_pytorch(network: Any, calibration: Feed) -> torch.nn.Module:
+    """Convert a quantizable torchvision network in eager mode; PyTorch exports it in its own style of QDQ."""
+    network.fuse_model()
+    network.qconfig = torch.ao.quantization.get_default_qconfig("x86")
+    observed = torch.ao.quantization.prepare(network)
+    with torch.no_grad():
+        observed(*map(torch.from_numpy, calibration.values()))
+    return torch.ao.quantization.convert(observed)
 
 
 def _through_files(quantizer: Callable[..., None], model: onnx.ModelProto, **options: Any) -> onnx.ModelProto:

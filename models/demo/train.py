@@ -10,15 +10,12 @@ from torch import nn
 
 from models import quantize
 from models.demo import IMAGES_PATH, MODEL_PATH
-from models.export import export, fold_constants
+from models.export import Signature, export
+from models.networks import conv_norm
 
 EPOCHS = 30
 BATCH_SIZE = 64
 BRIGHTEST_PIXEL = 16
-
-
-def conv_norm(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs))
 
 
 class DigitReader(nn.Module):
@@ -55,7 +52,7 @@ def main() -> None:
     )
     network = train(torch.from_numpy(train_images), torch.from_numpy(train_labels))
     calibration = {"image": train_images}
-    model = fold_constants(export(network, calibration), keep_batch_norm=True)
+    model = export(network, calibration, Signature(), fold=False)
     onnx.save(quantize.static(model, calibration), MODEL_PATH)
     np.savez_compressed(IMAGES_PATH, image=held_out_images, label=held_out_labels)
 

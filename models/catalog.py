@@ -6,7 +6,6 @@ from functools import partial
 
 from torch import nn
 from torchvision.models import quantization, segmentation
-from transformers import BertModel, DistilBertForSequenceClassification, ViTForImageClassification
 
 from models import Feed
 from models.export import Signature
@@ -64,7 +63,7 @@ MODELS = {
         Signature(IMAGE_SIZE),
     ),
     "minilm": Model(
-        partial(transformer, BertModel, MINILM, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+        partial(transformer, "BertModel", MINILM, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
         ("float", "dynamic", "static", "int4", "int4qdq"),
         Signature(SEQUENCE, "last_hidden_state", SEQUENCE),
         sentence_feed,
@@ -73,7 +72,7 @@ MODELS = {
     "distilbert": Model(
         partial(
             transformer,
-            DistilBertForSequenceClassification,
+            "DistilBertForSequenceClassification",
             "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         ),
         ("dynamic", "static"),
@@ -81,7 +80,7 @@ MODELS = {
         untyped_sentence_feed,
     ),
     "vit": Model(
-        partial(transformer, ViTForImageClassification, "google/vit-base-patch16-224", num_labels=1000),
+        partial(transformer, "ViTForImageClassification", "google/vit-base-patch16-224", num_labels=1000),
         ("dynamic", "static"),
     ),
 }

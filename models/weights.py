@@ -1,6 +1,6 @@
 """PyTorch networks with their weights, published or seeded."""
 
-from typing import Any
+import sys
 
 import timm
 import torch
@@ -36,12 +36,17 @@ def timm_classifier(name: str, seeded: bool) -> nn.Module:
     return with_settled_norms(network) if seeded else network
 
 
-def transformer(kind: Any, repository: str, seeded: bool, **seeded_config: int) -> nn.Module:
-    """A model of the transformers class `kind`. `seeded_config` is where `repository` departs from its defaults."""
+def transformer(class_name: str, repository: str, seeded: bool, **seeded_config: int) -> nn.Module:
+    """A model from transformers. `seeded_config` is where `repository` departs from its class's defaults."""
+    # transformers would take this repository's kernels/ for its own optional package of that name, so hide it.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    import transformers
+
+    kind = getattr(transformers, class_name)
     if seeded:
         config = kind.config_class(attn_implementation="eager", **seeded_config)
         return FirstOutput(with_distinct_vectors(kind(config)))
-    return FirstOutput(kind.from_pretrained(repository, attn_implementation="eager"))
+    return FirstOutput(kind.from_pretrained(repository, attn_implementation="eager", use_kernels=False))
 
 
 class FirstOutput(nn.Module):

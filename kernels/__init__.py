@@ -1,0 +1,1 @@
+"""WGSL kernel packages: templates, a manifest of variants, test cases and benchmark cases."""

@@ -1,0 +1,34 @@
+"""The exceptions and the warning that qdq_ep raises."""
+
+
+class QdqError(Exception):
+    """Base of every error that names a fault in what the caller gave."""
+
+
+class ModelError(QdqError, ValueError):
+    """The model cannot be read or run."""
+
+
+class InputError(QdqError, ValueError):
+    """An input or an argument does not fit the model."""
+
+
+class AdapterError(QdqError, RuntimeError):
+    """The adapter that was asked for does not exist, or cannot be used from this process."""
+
+
+class FallbackWarning(UserWarning):
+    """Work that was meant for the GPU runs on the CPU."""
+
+
+class Declined(Exception):
+    """No kernel computes this correctly. The work goes to the CPU, and the message is its reason."""
+
+
+class GpuFault(Exception):
+    """The GPU failed. The work goes to the CPU, with a warning."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, fit for a one-line report."""
+    return " ".join(str(error).split())[:400] or type(error).__name__

@@ -1,0 +1,128 @@
+"""A wgpu device: its limits, its buffers and its cache of pipelines."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import wgpu
+
+from ..errors import GpuFault, first_line
+from ..lower.program import Dispatch, Limits
+
+STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+
+_LIMIT_NAMES = (
+    "max-storage-buffer-binding-size",
+    "max-buffer-size",
+    "max-storage-buffers-per-shader-stage",
+    "max-compute-workgroup-storage-size",
+)
+_MOST_BINDINGS = 16  # more would only make kernels slow to compile
+_CACHED_PIPELINES = 2048
+_COPY_PIECE = 1 << 20  # bytes; a smaller copy is not worth a thread
+_COPY_THREADS = 4
+
+
+class Pipeline(NamedTuple):
+    handle: wgpu.GPUComputePipeline
+    layout: wgpu.GPUBindGroupLayout
+
+
+@contextlib.contextmanager
+def gpu_faults() -> Iterator[None]:
+    try:
+        yield
+    except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
+        raise GpuFault(first_line(error)) from error
+
+
+def padded(nbytes: int) -> int:
+    """Kernels read and write whole quads."""
+    return max(16, -(-nbytes // 16) * 16)
+
+
+class Device:
+    def __init__(self, adapter: wgpu.GPUAdapter, baseline: bool = False) -> None:
+        """With `baseline`, it has WebGPU's default limits and no optional feature."""
+        self.has_timestamps = "timestamp-query" in adapter.features and not baseline
+        binding, buffer, bindings, workgroup = Limits() if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
+        self.limits = Limits(min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup)
+        with gpu_faults():
+            self.handle = adapter.request_device_sync(
+                required_features=["timestamp-query"] * self.has_timestamps,
+                required_limits=dict(zip(_LIMIT_NAMES, self.limits)),
+            )
+        self.queue = self.handle.queue
+        self.process = os.getpid()
+        # OpenGL has one context, which wgpu locks with a timeout and a panic.
+        is_threaded = adapter.info["backend_type"] != "OpenGL"
+        self.exclusive: contextlib.AbstractContextManager = contextlib.nullcontext() if is_threaded else threading.RLock()
+        self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
+        self._map = self._workers.map if is_threaded else map
+        self._buffers: weakref.WeakSet[wgpu.GPUBuffer] = weakref.WeakSet()
+        self._buffers_lock = threading.Lock()
+        self._layout = functools.cache(self._make_layout)
+        self._pipeline = functools.lru_cache(_CACHED_PIPELINES)(self._compile)
+
+    @property
+    def allocated_bytes(self) -> int:
+        with self._buffers_lock:
+            return sum(buffer.size for buffer in self._buffers)
+
+    def buffer(self, nbytes: int, usage: int = STORAGE) -> wgpu.GPUBuffer:
+        """It is freed with its last reference. Destroying one that a command buffer names would abort the process."""
+        buffer = self.handle.create_buffer(size=padded(nbytes), usage=usage)
+        with self._buffers_lock:
+            self._buffers.add(buffer)
+        return buffer
+
+    def _in_pieces(self, nbytes: int) -> list[slice]:
+        step = padded(max(_COPY_PIECE, -(-nbytes // _COPY_THREADS)))
+        return [slice(start, min(start + step, nbytes)) for start in range(0, nbytes, step)]
+
+    def write(self, buffer: wgpu.GPUBuffer, data: np.ndarray) -> None:
+        """`data` is flat uint8."""
+        whole = data.size // 4 * 4
+        if whole >= 2 * _COPY_PIECE:
+            list(self._map(lambda piece: self.queue.write_buffer(buffer, piece.start, data[piece]), self._in_pieces(whole)))
+        elif whole:
+            self.queue.write_buffer(buffer, 0, data[:whole])
+        if whole < data.size:
+            self.queue.write_buffer(buffer, whole, data[whole:].tobytes().ljust(4, b"\0"))
+
+    def copy(self, destination: np.ndarray, source: np.ndarray) -> None:
+        """Between flat host arrays. Threads share the page faults of a large, fresh destination."""
+        if source.nbytes < 2 * _COPY_PIECE:
+            destination[...] = source
+        else:
+            list(self._map(lambda piece: np.copyto(destination[piece], source[piece]), self._in_pieces(source.size)))
+
+    def _make_layout(self, writable: tuple[bool, ...]) -> tuple[wgpu.GPUBindGroupLayout, wgpu.GPUPipelineLayout]:
+        kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in writable)]
+        entries = [
+            {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            for index, kind in enumerate(kinds)
+        ]
+        layout = self.handle.create_bind_group_layout(entries=entries)
+        return layout, self.handle.create_pipeline_layout(bind_group_layouts=[layout])
+
+    def _compile(self, source: str, writable: tuple[bool, ...]) -> Pipeline:
+        group_layout, layout = self._layout(writable)
+        module = self.handle.create_shader_module(code=source)
+        compute = {"module": module, "entry_point": "main"}
+        return Pipeline(self.handle.create_compute_pipeline(layout=layout, compute=compute), group_layout)
+
+    def pipelines(self, dispatches: Sequence[Dispatch]) -> list[Pipeline]:
+        """Cached by source. Drivers compile without the interpreter's lock, so new ones compile side by side."""
+        keys = [(d.source, tuple(binding.writable for binding in d.bindings)) for d in dispatches]
+        distinct = list(dict.fromkeys(keys))
+        compiled = dict(zip(distinct, self._map(lambda key: self._pipeline(*key), distinct)))
+        return [compiled[key] for key in keys]

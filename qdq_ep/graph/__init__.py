@@ -1,0 +1,1 @@
+"""The ONNX graph: loading, types, constants and partitioning."""

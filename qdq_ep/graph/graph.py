@@ -1,0 +1,182 @@
+"""A loaded model with what partitioning asks of it: order, readers, types and constants."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ..errors import ModelError, first_line
+from .load import ModelSource, describe, load
+from .types import infer_types
+
+# Runs nodes literally on the CPU: (nodes, values of their inputs, values wanted) -> their arrays.
+Evaluate = Callable[[Sequence[ir.Node], Mapping[ir.Value, Any], Sequence[ir.Value]], list[Any]]
+
+_CALLER = "qdq_ep.caller"
+_NOT_FOLDABLE = ("Random", "Bernoulli", "Multinomial", "Dropout")
+
+
+class GivenNode(NamedTuple):
+    """A node of the model as given, with the nodes that it became: several, for a call of a local function."""
+
+    name: str
+    op_type: str
+    nodes: list[ir.Node]
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether it is one of these ops, in onnx's spelling or in onnxruntime's."""
+    return node is not None and node.op_type in op_types and (not node.domain or node.domain.startswith("com.m"))
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {
+        name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value
+        for name, attribute in node.attributes.items()
+    }
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and the outer values that its subgraphs capture."""
+    values = [value for value in node.inputs if value is not None]
+    for attribute in node.attributes.values():
+        if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            for body in attribute.value if attribute.type == ir.AttributeType.GRAPHS else [attribute.value]:
+                inner = [value for child in body for value in _reads(child)] + list(body.outputs)
+                own = {*body.inputs, *body.initializers.values(), *(out for child in body for out in child.outputs)}
+                values += [value for value in inner if value not in own]
+    return list(dict.fromkeys(values))
+
+
+class Graph:
+    def __init__(self, source: ModelSource, overridden: Collection[str] = ()) -> None:
+        """An initializer that is also an input is a constant, unless it is named in `overridden`."""
+        self.label = describe(source)
+        self.model = load(source)
+        graph = self.model.graph
+        self.given = self._inline_functions()
+        self.names = {node: given.name for given in self.given for node in given.nodes}
+        self.overridable = [value for value in graph.inputs if value.const_value is not None]
+        self.inputs = [value for value in graph.inputs if value.const_value is None or value.name in overridden]
+        self.outputs = list(graph.outputs)
+        self._constants: dict[ir.Value, np.ndarray | ir.TensorProtocol] = {
+            value: value.const_value for value in graph.initializers.values() if value.const_value is not None
+        }
+        for value in self.inputs:
+            self._constants.pop(value, None)
+        self.reads = self._sorted_reads()
+        self.nodes = list(self.reads)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        self.users: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        for node, values in self.reads.items():
+            for value in values:
+                self.users[value].append(node)
+        self.folded: set[ir.Node] = set()
+        for node in self.nodes:
+            if is_op(node, "Constant") and "sparse_value" not in node.attributes:
+                value = node.outputs[0]
+                tensor = value.const_value = ir.convenience.get_const_tensor(value, propagate_shape_type=True)
+                assert tensor is not None
+                self._constants[value] = tensor
+                self.folded.add(node)
+        self.invalid = infer_types(self.model, self.reads)
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
+
+    def _inline_functions(self) -> list[GivenNode]:
+        graph = self.model.graph
+        given = [GivenNode(node.name or f"{node.op_type}#{i}", node.op_type, []) for i, node in enumerate(graph)]
+        position = {node: index for index, node in enumerate(graph)}
+        if self.model.functions:
+            for node, index in position.items():
+                node.metadata_props[_CALLER] = str(index)
+            try:
+                InlinePass()(self.model)
+            except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
+                raise ModelError(f"{self.label}: its functions cannot be inlined: {first_line(error)}") from error
+        for node in graph:
+            given[position[node] if node in position else int(node.metadata_props[_CALLER])].nodes.append(node)
+        return given
+
+    def _sorted_reads(self) -> dict[ir.Node, list[ir.Value]]:
+        graph = self.model.graph
+        reads = {node: _reads(node) for node in graph}
+        defined = {*graph.inputs, *graph.initializers.values()}
+        in_order = True
+        for node, values in reads.items():
+            in_order = in_order and defined.issuperset(values)
+            defined.update(node.outputs)
+        for value in [*(value for values in reads.values() for value in values), *graph.outputs]:
+            if value not in defined:
+                raise ModelError(f"{self.label}: nothing produces the value {value.name!r}")
+        if not in_order:
+            try:
+                graph.sort()
+            except ValueError:
+                raise ModelError(f"{self.label}: the graph has a cycle") from None
+        return {node: reads[node] for node in graph}
+
+    def is_constant(self, value: ir.Value | None) -> bool:
+        return value in self._constants
+
+    def constant(self, value: ir.Value | None) -> np.ndarray | None:
+        if value is None or (found := self._constants.get(value)) is None:
+            return None
+        if not isinstance(found, np.ndarray):
+            try:
+                found = self._constants[value] = found.numpy()
+            except ValueError as error:
+                raise ModelError(f"{self.label}: tensor {value.name!r} is damaged: {first_line(error)}") from error
+        return found
+
+    def is_weight(self, node: ir.Node | None) -> bool:
+        """Whether it dequantizes a constant."""
+        return node is not None and is_op(node, "DequantizeLinear") and all(map(self.is_constant, self.reads[node]))
+
+    def fold_constants(self, evaluate: Evaluate, keep_weights: bool) -> None:
+        """Compute what depends on no input. With `keep_weights`, matrices and filters stay quantized."""
+        pending: dict[ir.Value, None] = {}
+        nodes = []
+        for node in self.nodes:
+            if node in self.folded or not all(v in pending or v in self._constants for v in self.reads[node]):
+                continue
+            if node.op_type.startswith(_NOT_FOLDABLE) or node in self.invalid or not is_op(node, node.op_type):
+                continue
+            if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+                continue
+            shape = node.inputs[0].shape if node.inputs and node.inputs[0] else None
+            if keep_weights and is_op(node, "DequantizeLinear") and (shape is None or len(shape) > 1):
+                continue
+            if all(isinstance(value.type, ir.TensorType) for value in node.outputs if value.name):
+                nodes.append(node)
+                pending |= dict.fromkeys(value for value in node.outputs if value.name)
+        if nodes:
+            for value, array in zip(pending, evaluate(nodes, {}, list(pending))):
+                self._constants[value], value.shape = array, ir.Shape(array.shape)
+            self.folded.update(nodes)
+
+    def boundary(self, nodes: Sequence[ir.Node]) -> list[ir.Value]:
+        """What these nodes read from outside, constants aside."""
+        made = {value for node in nodes for value in node.outputs}
+        read = dict.fromkeys(value for node in nodes for value in self.reads[node])
+        return [value for value in read if value not in made and value not in self._constants]
+
+    def ancestors(self, values: Sequence[ir.Value], follow: Callable[[ir.Value], bool]) -> list[ir.Node]:
+        """The producers of `values`, and theirs through each value that `follow` accepts, in graph order."""
+        found: set[ir.Node] = set()
+        pending = list(values)
+        while pending:
+            node = pending.pop().producer()
+            if node is not None and node not in found:
+                found.add(node)
+                pending += filter(follow, self.reads[node])
+        return sorted(found, key=self.position.__getitem__)

@@ -1,0 +1,1 @@
+"""The fusing compiler: lazy tensors in, a program of dispatches out. It knows no ONNX op."""

@@ -1,0 +1,222 @@
+"""Symbolic sizes.
+
+A lowering is ordinary integer code, run once on sizes that remember how they were computed. Every branch on such a
+size leaves a guard. The result serves each later shape that passes the guards, at the cost of a few multiplications.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+_SMALLEST_BUCKET = 64
+
+
+class Symbols:
+    """The sizes of one trace: free ones, those derived from them, and the guards on both."""
+
+    def __init__(self) -> None:
+        self._free: list[str] = []
+        self._derived: dict[str, str] = {}
+        self._roots: dict[str, frozenset[str]] = {}
+        self._guards: dict[str, None] = {}
+        self._entangled: set[str] = set()
+
+    def free(self, value: int) -> Dim:
+        name = f"d{len(self._free)}"
+        self._free.append(name)
+        self._roots[name] = frozenset([name])
+        return Dim(self, value, 1, (name,), 0)
+
+    def derive(self, left: Size, symbol: str, right: Size, value: int) -> Dim:
+        name = self._derived.setdefault(f"{left} {symbol} {right}", f"t{len(self._derived)}")
+        self._roots[name] = self.roots(left) | self.roots(right)
+        return Dim(self, value, 1, (name,), 0)
+
+    def roots(self, size: Size) -> frozenset[str]:
+        return frozenset().union(*(self._roots[atom] for atom in size.atoms)) if isinstance(size, Dim) else frozenset()
+
+    def guard(self, condition: str) -> None:
+        self._guards[condition] = None
+
+    def entangle(self, *sizes: Size) -> None:
+        """Note that results depend on these sizes, or that elements interact along them."""
+        for size in sizes:
+            self._entangled |= self.roots(size)
+
+    def is_entangled(self, size: Size) -> bool:
+        return bool(self.roots(size) & self._entangled)
+
+    def compile(self, sizes: Iterable[Dim]) -> Callable[..., Sequence[int] | None]:
+        """A function from the free sizes to `sizes`, or to None where a guard fails."""
+        # The source holds only integers and names made above: no text from a model.
+        body = [f"{name} = {expression}" for expression, name in self._derived.items()]
+        body += [f"if not ({condition}): return None" for condition in self._guards]
+        body.append(f"return [{', '.join(map(str, sizes))}]")
+        source = f"def evaluate({', '.join(self._free)}):\n  try:\n    " + "\n    ".join(body)
+        scope: dict[str, Any] = {}
+        exec(source + "\n  except ZeroDivisionError: return None", scope)
+        return scope["evaluate"]
+
+
+def _comparison(symbol: str, compare: Callable[[int, int], bool]) -> Callable[[Dim, Any], bool]:
+    def method(self: Dim, other: Any) -> bool:
+        if not isinstance(other, int | Dim):
+            return NotImplemented
+        result = compare(self.value, hint(other))
+        if not same(self, other):
+            self.symbols.guard(f"{'' if result else 'not '}{self} {symbol} {other}")
+            if symbol in ("==", "!=") and self.value == hint(other):
+                self.symbols.entangle(self, other)
+        return result
+
+    return method
+
+
+class Dim:
+    """`coefficient * product(atoms) + constant`: a form in which equality and divisibility can be proved."""
+
+    __slots__ = ("symbols", "value", "coefficient", "atoms", "constant")
+
+    def __init__(self, symbols: Symbols, value: int, coefficient: int, atoms: tuple[str, ...], constant: int) -> None:
+        self.symbols, self.value = symbols, value
+        self.coefficient, self.atoms, self.constant = coefficient, atoms, constant
+
+    def __repr__(self) -> str:
+        return f"({self.coefficient}*{'*'.join(self.atoms)}+{self.constant})"
+
+    def _with(self, value: int, coefficient: int, atoms: tuple[str, ...], constant: int = 0) -> Size:
+        return Dim(self.symbols, value, coefficient, atoms, constant) if coefficient and atoms else value
+
+    def monomial(self) -> Dim:
+        return self.symbols.derive(self, "+", 0, self.value) if self.constant else self
+
+    def __add__(self, other: Size) -> Size:
+        value = self.value + hint(other)
+        if not isinstance(other, Dim):
+            return self._with(value, self.coefficient, self.atoms, self.constant + other)
+        if other.atoms == self.atoms:
+            return self._with(value, self.coefficient + other.coefficient, self.atoms, self.constant + other.constant)
+        return self.symbols.derive(self, "+", other, value)
+
+    def __mul__(self, other: Size) -> Size:
+        value = self.value * hint(other)
+        if not isinstance(other, Dim):
+            return self._with(value, self.coefficient * other, self.atoms, self.constant * other)
+        left, right = self.monomial(), other.monomial()
+        return self._with(value, left.coefficient * right.coefficient, tuple(sorted(left.atoms + right.atoms)))
+
+    def __floordiv__(self, other: Size) -> Size:
+        value = self.value // hint(other)
+        if not isinstance(other, Dim) and self.coefficient % other == 0:
+            return self._with(value, self.coefficient // other, self.atoms, self.constant // other)
+        exact = quotient(self, other)
+        return self.symbols.derive(self, "//", other, value) if exact is None else exact
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return self.symbols.derive(other, "//", self, other // self.value)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Size:
+        return other - other // self * self
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Size:
+        return -self + other
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __index__(self) -> int:
+        """Using a size as a plain number ties the trace to its value."""
+        self.symbols.entangle(self)
+        return pin(self)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)  # type: ignore[assignment]
+    __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
+    __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def hint(size: Size) -> int:
+    """The value in this trace, with no guard: only for choices that are right whichever way they go."""
+    return size.value if isinstance(size, Dim) else size
+
+
+def pin(size: Size) -> int:
+    if isinstance(size, Dim):
+        size.symbols.guard(f"{size} == {size.value}")
+    return hint(size)
+
+
+def same(left: Size, right: Size) -> bool:
+    """Equal for every shape. Like `multiple_of` and `quotient`, it leaves no guard."""
+    if isinstance(left, Dim) and isinstance(right, Dim):
+        if left.value != right.value:
+            return False
+        left, right = left.monomial(), right.monomial()
+        return left.coefficient == right.coefficient and left.atoms == right.atoms
+    return not isinstance(left, Dim) and not isinstance(right, Dim) and left == right
+
+
+def same_shape(left: Shape, right: Shape) -> bool:
+    return left is right or (len(left) == len(right) and all(map(same, left, right)))
+
+
+def multiple_of(size: Size, factor: int) -> bool:
+    if isinstance(size, Dim):
+        return size.coefficient % factor == 0 and size.constant % factor == 0
+    return size % factor == 0
+
+
+def quotient(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor` where that is whole for every shape."""
+    if not isinstance(divisor, Dim):
+        return size // divisor if divisor and multiple_of(size, divisor) else None
+    if not isinstance(size, Dim) or not divisor.value:
+        return None
+    size, divisor = size.monomial(), divisor.monomial()
+    atoms = list(size.atoms)
+    for atom in divisor.atoms:
+        if atom not in atoms:
+            return None
+        atoms.remove(atom)
+    if size.coefficient % divisor.coefficient:
+        return None
+    return size._with(size.value // divisor.value, size.coefficient // divisor.coefficient, tuple(atoms))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+    return (size + divisor - 1) // divisor
+
+
+def round_up(size: Size, factor: int) -> Size:
+    return ceil_div(size, factor) * factor
+
+
+def bucket(size: Size, smallest: int = _SMALLEST_BUCKET) -> int:
+    """An upper bound to choose kernels by. For a symbolic size it is a power of two, so that many shapes share it."""
+    if not isinstance(size, Dim):
+        return size
+    bound = max(smallest, 1 << (size.value - 1).bit_length())
+    size.symbols.guard(f"{bound // 2 if bound > smallest else 0} < {size} <= {bound}")
+    return bound

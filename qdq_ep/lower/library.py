@@ -1,0 +1,88 @@
+"""The kernel packages on disk: their manifests, and rendering their templates."""
+
+import functools
+import json
+from collections.abc import Hashable
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+import ml_dtypes
+import numpy as np
+from onnx_ir import DataType
+
+from .. import dtypes
+
+ROOT = Path(str(resources.files("qdq_ep.kernels")))
+
+
+class Variant(NamedTuple):
+    package: str
+    name: str
+    description: str
+    templates: tuple[str, ...]  # the entry point first
+    when: dict[str, Any]
+
+    @property
+    def kernel(self) -> str:
+        return f"{self.package}.{self.name}"
+
+
+class FloatFormat(NamedTuple):
+    """The fields of WGSL's `FloatFormat`, in order."""
+
+    bits: int
+    mantissa: int
+    bias: int
+    largest: int
+    infinity: int
+    nan: int
+
+
+def packages() -> list[str]:
+    return sorted(manifest.parent.name for manifest in ROOT.glob("*/manifest.json"))
+
+
+@functools.cache
+def variants(package: str) -> list[Variant]:
+    manifest = json.loads((ROOT / package / "manifest.json").read_text())
+    return [
+        Variant(package, entry["name"], entry["description"], tuple(entry["templates"]), entry["when"])
+        for entry in manifest["variants"]
+    ]
+
+
+def choose(package: str, **facts: Hashable) -> Variant:
+    """The first variant of the manifest whose conditions the facts meet."""
+    return next(v for v in variants(package) if all(facts[key] == wanted for key, wanted in v.when.items()))
+
+
+def _float_format(dtype: DataType) -> FloatFormat:
+    info = ml_dtypes.finfo(dtype.numpy())
+    codes = np.array([info.max, np.inf, np.nan], np.float32).astype(dtype.numpy())
+    largest, infinity, nan = codes.view(f"u{codes.itemsize}").tolist()
+    return FloatFormat(info.bits, info.nmant, 1 - info.minexp, largest, infinity if np.isinf(codes[1]) else largest, nan)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(ROOT),
+        undefined=jinja2.StrictUndefined,
+        line_statement_prefix="$$",
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    narrow_floats = sorted(dtypes.MINIFLOATS | dtypes.FLOATS - {dtypes.FLOAT})
+    environment.globals.update(
+        float_formats={dtype.name: _float_format(dtype) for dtype in narrow_floats},
+        storage_bits=dtypes.storage_bits,
+        is_float=dtypes.is_float,
+    )
+    return environment
+
+
+@functools.lru_cache(maxsize=1024)
+def render(template: str, **context: Hashable) -> str:
+    return _environment().get_template(template).render(context)

@@ -1,0 +1,202 @@
+"""Conv and ConvTranspose on 8-bit codes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from .. import dtypes
+from ..dtypes import INT32
+from ..graph.graph import Graph, is_op
+from ..lower import layout, library
+from ..lower.address import Space
+from ..lower.builder import Builder
+from ..lower.dims import Shape, Size, bucket, ceil_div, product, same
+from ..lower.layout import QUAD
+from ..lower.shader import Shader
+from ..lower.tensor import Tensor, View
+from . import gemm
+from .gemm import Operand, Weights
+from .registry import op, require
+from .window import Window, as_image, check_dimensions, in_two_dimensions, result_shape, slide, split_pads
+
+VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
+_DEPTHWISE_THREADS = 128
+_DEPTHWISE_BUSY_QUADS = 1 << 17  # results enough to fill a GPU even when each thread takes several
+
+
+def _dequantizer(value: ir.Value | None) -> ir.Node | None:
+    node = value and value.producer()
+    while node and is_op(node, *VIEW_OPS):
+        node = node.inputs[0] and node.inputs[0].producer()
+    return node if node and is_op(node, "DequantizeLinear") else None
+
+
+def check_weights(graph: Graph, node: ir.Node, values: Sequence[ir.Value | None]) -> None:
+    check_dimensions(node, values[0])
+    is_fixed = all(value is None or graph.is_constant(value) or value.is_graph_input() for value in values)
+    require(is_fixed, "its weights are computed by the graph, so they cannot be packed ahead")
+
+
+def _check_unit(graph: Graph, node: ir.Node) -> None:
+    x, weights = _dequantizer(node.inputs[0]), _dequantizer(node.inputs[1])
+    require(x and weights, f"a float {node.op_type} is onnxruntime's; quantize its input and its weights")
+    assert x and weights and x.inputs[0] and weights.inputs[0]
+    require(x.inputs[0].dtype in dtypes.BYTES, "its activations are not 8-bit integers")
+    require(weights.inputs[0].dtype in gemm.WEIGHT_TYPES, "its weights are not integers of at most 8 bits")
+    scale = graph.constant(x.inputs[1])
+    require(scale is None or scale.size == 1, "its activations have more than one scale")
+    require(not weights.attributes.get_int("block_size"), "its weights are quantized in blocks")
+    check_weights(graph, node, weights.inputs)
+
+
+def _pack(b: Builder, w: Operand, groups: int, transposed: bool, depthwise: bool) -> Weights:
+    shape = tuple(map(int, w.codes.shape))
+
+    def as_filters(tensor: Tensor | None, is_codes: bool = False) -> Any:
+        """[column][tap][channel], or one value for each column."""
+        if tensor is None:
+            return None
+        values = b.known(tensor, pin_inputs=True)
+        require(values is not None, "its weights are not known ahead")
+        assert values is not None
+        if values.size == 1 and not is_codes:
+            return values
+        full = np.broadcast_to(values, shape).reshape(*shape[:2], -1) if is_codes or transposed else None
+        if full is None:
+            require(values.size == values.shape[0], "its weights are quantized along another axis than the filters")
+            return values
+        if transposed:
+            full = full.reshape(groups, -1, *full.shape[1:]).swapaxes(1, 2).reshape(groups * shape[1], -1, full.shape[2])
+        if is_codes:
+            return full.swapaxes(1, 2)
+        require((full == full[:, :1, :1]).all(), "its weights are quantized along another axis than the filters")
+        return full[:, 0, 0]
+
+    return gemm.pack_weights(as_filters(w.codes, True), as_filters(w.scale), as_filters(w.zero), groups, depthwise)
+
+
+def _input_sizes(source: View, unit: int) -> dict[str, Size]:
+    strides = (0 if same(source.shape[axis], 1) else source.strides[axis] for axis in (0, 2, 3))
+    names = ("input_start", "image_stride", "line_stride", "pixel_stride")
+    return {name: size // unit for name, size in zip(names, (source.offset, *strides))}
+
+
+def _emit_depthwise(shader: Shader, source: View, weights: Weights, zero: Tensor, window: Window, shape: Shape) -> None:
+    assert source.buffer
+    space = Space.along(shape, 1)
+    quads = -(-weights.columns // QUAD)
+    pixels = 4 if bucket(space.rows) * quads >= _DEPTHWISE_BUSY_QUADS and window.kernel[1] <= 7 else 1
+    reach = {p * window.strides[1] + tap * window.dilations[1] for p in range(pixels) for tap in range(window.kernel[1])}
+    shader.function("left_zero", zero, space)
+    shader.launch(
+        library.choose("conv", form="depthwise"),
+        ceil_div(shape[0] * window.output[0] * ceil_div(window.output[1], pixels) * quads, _DEPTHWISE_THREADS),
+        {"rows": space.rows, "quads": quads, **window.sizes, **_input_sizes(source, 4)},
+        2 * space.rows * weights.columns * weights.taps,
+        integer=True,
+        input=shader.bind(source.buffer, "u32"),
+        unsigned=source.dtype == DataType.UINT8,
+        threads=_DEPTHWISE_THREADS,
+        pixels=pixels,
+        reach=tuple(sorted(reach)),
+        **gemm.bind_weights(shader, weights, "u32", shape, 1),
+        **window.context,
+    )
+
+
+def _subsample(source: View, window: Window) -> View:
+    strides = (*source.strides[:2], *(stride * step for stride, step in zip(source.strides[2:], window.strides)))
+    return replace(source, shape=(*source.shape[:2], *window.output), strides=strides)
+
+
+def _convolve(
+    b: Builder, x: Operand, w: Operand, bias: Tensor | None, window: Window, groups: int,
+    upsampling: tuple[int, ...] | None = None,
+) -> Tensor:  # fmt: skip
+    transposed = upsampling is not None
+    first, second = (int(size) for size in w.codes.shape[:2])
+    channels, columns = (first, second * groups) if transposed else (second * groups, first)
+    require(groups > 0 and first % groups == 0 and x.codes.shape[1] == channels > 0, "its channels do not match its weights")
+    require(columns > 0 and all(map(layout.is_single, x.parameters)), "its activations have more than one scale")
+    require(not bias or bias.shape == (columns,), "its bias does not match its filters")
+    depthwise = groups == channels == columns > 1 and not transposed
+    weights = b.remember("weights", lambda: _pack(b, w, groups, transposed, depthwise))
+    source = as_image(b, b.aligned(x.codes, 1))
+    assert isinstance(source, View)
+    zero = b.operand(gemm.to_signed(b, x.zero and b.reshape(x.zero, ()), source.dtype))
+    shape = result_shape(x.codes, columns, window)
+
+    def emit(shader: Shader) -> None:
+        if depthwise:
+            _emit_depthwise(shader, source, weights, zero, window, shape)
+        elif window.is_pointwise and not transposed:
+            gemm.launch_packed(b, shader, "conv", "pointwise", _subsample(source, window), 1, shape, weights, zero, {})
+        else:
+            sizes = window.sizes | _input_sizes(source, 16 if gemm.is_wide(source, 1, weights) else 4)
+            form = "transposed" if transposed else "window"
+            context = {"upsampling": upsampling, **window.context}
+            gemm.launch_packed(b, shader, "conv", form, source, 1, shape, weights, zero, sizes, **context)
+
+    sums = b.anchor(INT32, shape, 1, emit, bindings=2 + gemm.extra_bindings(b, weights, zero))
+    return gemm.real_values(b, sums, 1, x, weights, bias and b.reshape(bias, (columns, *[1] * (len(shape) - 2))))
+
+
+def convolve(
+    b: Builder, x: Operand, w: Operand, bias: Tensor | None, *, kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = (), auto_pad: str = "NOTSET",
+    group: int = 1,
+) -> Tensor:  # fmt: skip
+    kernel = _kernel(x, w, kernel_shape)
+    return _convolve(b, x, w, bias, slide(x.codes.shape[2:], kernel, strides, dilations, pads, auto_pad), group)
+
+
+def _kernel(x: Operand, w: Operand, kernel_shape: Sequence[int]) -> tuple[int, ...]:
+    require(x.codes.rank == w.codes.rank and x.codes.rank in (3, 4), "it is neither 1-D nor 2-D")
+    kernel = tuple(map(int, w.codes.shape[2:]))
+    require(not kernel_shape or tuple(kernel_shape) == kernel, "kernel_shape does not match its weights")
+    return kernel
+
+
+def _operands(x: Tensor, w: Tensor) -> tuple[Operand, Operand]:
+    left, right = Operand.of(x), Operand.of(w)
+    require(left and right and left.codes.dtype in dtypes.BYTES, "its operands do not reach it as 8-bit codes")
+    assert left and right
+    return left, right
+
+
+@op("Conv", check=_check_unit, quantized=True, attributes_of=convolve)
+def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
+    return convolve(b, *_operands(x, w), bias, **attributes)
+
+
+@op("ConvTranspose", check=_check_unit, quantized=True)
+def conv_transpose(
+    b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = (), auto_pad: str = "NOTSET",
+    group: int = 1, output_padding: Sequence[int] = (), output_shape: Sequence[int] = (),
+) -> Tensor:  # fmt: skip
+    left, right = _operands(x, w)
+    size, kernel, steps, spacing = (
+        in_two_dimensions(values, 1) for values in (x.shape[2:], _kernel(left, right, kernel_shape), strides, dilations)
+    )
+    require(product(size) > 0 and min(steps + spacing) > 0, "its input is empty, or an attribute is out of range")
+    wanted = in_two_dimensions(output_shape[2 - x.rank :], 1)
+    before, after = map(list, split_pads(pads if auto_pad == "NOTSET" else ()))
+    output = []
+    for axis, extra in enumerate(in_two_dimensions(output_padding, 0)):
+        full = (size[axis] - 1) * steps[axis] + (kernel[axis] - 1) * spacing[axis] + 1 + extra
+        if output_shape or auto_pad.startswith("SAME"):
+            total = full - (wanted[axis] if output_shape else size[axis] * steps[axis])
+            require(total >= 0 or not output_shape, "output_shape asks for more than the input covers")
+            total = max(total, 0)
+            before[axis] = (total + (auto_pad != "SAME_UPPER")) // 2
+            after[axis] = total - before[axis]
+        output.append(full - before[axis] - after[axis])
+        require(output[-1] > 0, "its padding leaves no output")
+    # The window steps over the spread input, one result at a time, and the padding moves it forward.
+    window = Window(kernel, (1, 1), spacing, tuple(-pad for pad in before), tuple(after), size, tuple(output))
+    return _convolve(b, left, right, bias, window, group, upsampling=steps)

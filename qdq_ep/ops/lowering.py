@@ -1,0 +1,272 @@
+"""Lowers an island, for the shapes of some inputs, to a program that also serves the shapes like them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import dtypes
+from ..errors import Declined, InputError
+from ..graph.graph import Evaluate, Graph, attributes, is_op
+from ..graph.partition import Island
+from ..lower import layout
+from ..lower.builder import Builder
+from ..lower.dims import Dim, Shape, Size, quotient, same
+from ..lower.program import Limits, Output, Plan, Program
+from ..lower.tensor import Tensor, View
+from . import shapes, tables
+from .claims import check_kernel
+from .movement import has_symbols
+from .registry import OPS
+
+
+@dataclass
+class Traced:
+    """A program, with what must hold of the inputs for it to apply."""
+
+    program: Program
+    shapes: dict[str, Shape]  # of the inputs
+    pinned: dict[str, np.ndarray]
+    host_outputs: dict[str, np.ndarray]
+    stored: set[ir.Value]  # the values that lie in memory between kernels
+    static: dict[ir.Value, list[int | None]]  # the sizes of each tensor that were baked in
+    on_host: set[ir.Node]
+    batched: frozenset[str]  # the inputs to cut if the batch can run in pieces; else empty
+    oversize: bool
+
+    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan | None:
+        free: dict[int, int] = {}
+        for name, expected in self.shapes.items():
+            if len(shapes[name]) != len(expected):
+                return None
+            for size, traced in zip(shapes[name], expected):
+                if not isinstance(traced, Dim):
+                    if size != traced:
+                        return None
+                elif not size or free.setdefault(id(traced), size) != size:
+                    return None
+        return self.program.plan(list(free.values()))
+
+    def holds_for(self, inputs: Mapping[str, Any]) -> bool:
+        return all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in self.pinned.items())
+
+
+class Lowering:
+    def __init__(self, graph: Graph, island: Island, evaluate: Evaluate, limits: Limits, fuse: bool = True) -> None:
+        self.stated: dict[ir.Value, Any] = {value: value.shape for value in island.inputs}
+        self.graph, self.island, self.evaluate, self.limits = graph, island, evaluate, limits
+        self.shape_nodes = shapes.shape_nodes(graph, island.nodes)
+        self.tables = tables.find_tables(graph, island.nodes) if fuse else {}
+        self.nodes = self._live_nodes()
+        self.tables = {node: self.tables[node] for node in self.nodes if node in self.tables}
+        self.entries = tables.fill(graph, self.tables, evaluate)
+        self.attributes = {node: self._keywords(node) for node in self.nodes}
+        self.shared = self._shared_values() if fuse else set()
+        self.fuse = fuse
+        self.reads_values = False  # whether a trace has depended on an input's values, and not only on its shape
+        self.memory: dict[Hashable, Any] = {}
+
+    def reads(self, node: ir.Node) -> Sequence[ir.Value]:
+        return [self.tables[node].root] if node in self.tables else self.graph.reads[node]
+
+    def _live_nodes(self) -> list[ir.Node]:
+        live, nodes = set(self.island.outputs), []
+        for node in reversed(self.island.nodes):
+            if live.intersection(node.outputs):
+                nodes.append(node)
+                live.update(self.reads(node))
+        return nodes[::-1]
+
+    def _keywords(self, node: ir.Node) -> dict[str, Any]:
+        found = OPS.get((node.domain, node.op_type))
+        implied = {"result_count": len(node.outputs), "result_type": node.outputs[0].dtype}
+        return attributes(node) | {key: value for key, value in implied.items() if found and key in found.keywords}
+
+    def _shared_values(self) -> set[ir.Value]:
+        """Values that several kernels read. One whose readers all end in the same kernel need not be stored."""
+        readers: dict[ir.Value, set[ir.Node | None]] = defaultdict(set)
+        kernels: dict[ir.Value, set[ir.Node | None]] = defaultdict(set)
+        for value in self.island.outputs:
+            readers[value].add(None)
+            kernels[value].add(None)
+        for node in reversed(self.nodes):
+            if is_op(node, "Shape", "Size"):
+                continue
+            ends = set().union(*(kernels[value] for value in node.outputs))
+            found = OPS.get((node.domain, node.op_type))
+            joins = len(ends) == 1 and None not in ends and (node in self.tables or (found and found.fuses))
+            end = ends.pop() if joins else node
+            for value in self.reads(node):
+                readers[value].add(node)
+                kernels[value].add(end)
+        return {value for value in readers if len(readers[value]) > 1 and len(kernels[value]) > 1}
+
+    def trace(self, inputs: Mapping[str, Any]) -> Traced:
+        builder = Builder(self.limits, inputs, self.memory)
+        try:
+            return _Trace(self, builder, inputs).run()
+        finally:
+            self.reads_values |= bool(builder.pinned)
+
+
+class _Trace:
+    def __init__(self, lowering: Lowering, builder: Builder, inputs: Mapping[str, Any]) -> None:
+        self._lowering, self._graph, self._inputs = lowering, lowering.graph, inputs
+        self._b = builder
+        self._values: dict[ir.Value, Tensor | np.ndarray] = {}
+        self._on_host: set[ir.Node] = set()
+
+    def _declare_inputs(self) -> dict[str, Shape]:
+        """A size that the model fixes stays a number. Sizes with one name and one value share a symbol."""
+        named: dict[Hashable, Dim] = {}
+        declared = {}
+        for value in self._lowering.island.inputs:
+            name, array = str(value.name), self._inputs[str(value.name)]
+            if not hasattr(array, "dtype") or array.dtype.kind in "OUS":
+                raise Declined(f"its input {name!r} is not a tensor of numbers")
+            stated = self._lowering.stated[value]
+            stated = stated if stated is not None and len(stated) == len(array.shape) else None
+            shape: list[Size] = []
+            for axis, size in enumerate(array.shape):
+                dimension = stated[axis] if stated is not None else None
+                key = (getattr(dimension, "value", None) or (name, axis), size)
+                if size and size != dimension and key not in named:
+                    named[key] = self._b.symbols.free(size)
+                shape.append(named.get(key, size))
+            view = layout.allocate(dtypes.of(array.dtype), tuple(shape))
+            assert view.buffer
+            view.buffer.input = name
+            self._values[value], declared[name] = view, view.shape
+        return declared
+
+    def run(self) -> Traced:
+        b, lowering = self._b, self._lowering
+        declared = self._declare_inputs()
+        for node in lowering.nodes:
+            b.origin, b.opset = node, 0 if node.domain else self._graph.opset
+            try:
+                self._lower(node)
+            except (Declined, InputError) as reason:
+                raise Declined(f"node {self._graph.names[node]!r} ({node.op_type}): {reason}") from None
+        outputs, host_outputs = {}, {}
+        for value in lowering.island.outputs:
+            b.origin = value.producer()
+            if isinstance(result := self._values[value], np.ndarray):
+                host_outputs[str(value.name)] = self._concrete(value)
+                continue
+            view = b.dense(result)
+            assert view.buffer
+            outputs[str(value.name)] = Output(view.buffer, view.dtype, view.shape)
+        tensors = {value: tensor.current for value, tensor in self._values.items() if isinstance(tensor, Tensor)}
+        stored = {value for value, tensor in tensors.items() if isinstance(tensor, View) and tensor.is_plain}
+        static = {v: [None if isinstance(size, Dim) else size for size in t.shape] for v, t in tensors.items()}
+        batched = frozenset() if host_outputs or b.pinned else self._batched_inputs(declared)
+        program = Program(b.symbols, b.dispatches, outputs, b.status, lowering.limits)
+        return Traced(program, declared, b.pinned, host_outputs, stored, static, self._on_host, batched, b.oversize or program.oversize)
+
+    def _batched_inputs(self, declared: dict[str, Shape]) -> frozenset[str]:
+        """The batch can run in pieces if every value that depends on it keeps it as its outermost axis."""
+        symbols = self._b.symbols
+        batch = next((shape[0] for shape in declared.values() if shape and isinstance(shape[0], Dim)), None)
+        if batch is None or symbols.is_entangled(batch):
+            return frozenset()
+        roots = symbols.roots(batch)
+        batched: set[ir.Value] = set()
+        for value, tensor in self._values.items():
+            if isinstance(tensor, Tensor):
+                producer = value.producer()
+                leads = bool(tensor.shape) and (rows := quotient(tensor.shape[0], batch)) is not None
+                if any(symbols.roots(size) & roots for size in (rows if leads else 0, *tensor.shape[leads:])):
+                    return frozenset()
+                if leads:
+                    batched.add(value)
+                elif producer and value not in self._lowering.island.inputs and batched.intersection(self._graph.reads[producer]):
+                    return frozenset()
+        edges = [*self._lowering.island.outputs, *(value for value in self._lowering.island.inputs if value in batched)]
+        if not all(value in batched and same(self._values[value].shape[0], batch) for value in edges):
+            return frozenset()
+        return frozenset(str(value.name) for value in self._lowering.island.inputs if value in batched)
+
+    def _lower(self, node: ir.Node) -> None:
+        b, lowering = self._b, self._lowering
+        results: Any
+        if node in lowering.tables:
+            table = lowering.tables[node]
+            results = tables.look_up(b, self._tensor(table.root), table, lowering.entries[node])
+        elif node in lowering.shape_nodes and (results := self._on_the_host(node)) is not None:
+            self._on_host.add(node)
+        else:
+            found = OPS[node.domain, node.op_type]
+            inputs = [
+                value and (self._array(value) if index in found.known else self._tensor(value))
+                for index, value in enumerate(node.inputs)
+            ]
+            results = found.lower(b, *inputs, **lowering.attributes[node])
+        for value, result in zip(node.outputs, results if isinstance(results, list | tuple) else [results]):
+            if isinstance(result, Tensor) and not lowering.fuse:
+                result = b.dense(result)
+            elif value in lowering.shared and isinstance(result, Tensor) and not b.is_cheap(result):
+                b.settle(result)
+            self._values[value] = result
+
+    def _on_the_host(self, node: ir.Node) -> np.ndarray | list[np.ndarray] | None:
+        """None for a node that is better left to a kernel: one whose result grows with a symbolic size."""
+        given = self._lowering.attributes[node]
+        operands = [value and self._values.get(value, self._graph.constant(value)) for value in node.inputs]
+        if is_op(node, "Shape", "Size"):
+            assert operands[0] is not None
+            return shapes.measure(node, operands[0].shape, given)
+        arrays = [operand for operand in operands if not isinstance(operand, Tensor)]
+        if len(arrays) == len(operands) and (result := shapes.evaluate(node, arrays, given)) is not None:
+            return result
+        grows = is_op(node, "Range", "ConstantOfShape", "Expand", "Slice") and any(
+            array is not None and has_symbols(array) for array in arrays[node.op_type in ("Expand", "Slice") :]
+        )
+        if grows or len(arrays) < len(operands):
+            try:
+                check_kernel(self._graph, node)
+                return None
+            except Declined:
+                pass
+        return self._by_oracle(node)
+
+    def _by_oracle(self, node: ir.Node) -> list[np.ndarray]:
+        inputs = {value: self._concrete(value) for value in self._graph.boundary([node])}
+        return self._lowering.evaluate([node], inputs, node.outputs)
+
+    def _array(self, value: ir.Value) -> np.ndarray:
+        """A value on the host, its symbols intact."""
+        found = self._values.get(value, self._graph.constant(value))
+        if isinstance(found, np.ndarray):
+            return found
+        producer = value.producer()
+        if producer in self._lowering.shape_nodes:
+            assert producer
+            return self._by_oracle(producer)[producer.outputs.index(value)]
+        assert found
+        known = self._b.known(found, pin_inputs=True)
+        if known is None:
+            raise Declined(f"{value.name!r} is computed on the GPU, but is needed to plan the kernel")
+        return np.broadcast_to(known, tuple(map(int, found.shape)))
+
+    def _concrete(self, value: ir.Value) -> np.ndarray:
+        array = self._array(value)
+        assert value.dtype
+        return np.array([*map(int, array.flat)], value.dtype.numpy()).reshape(array.shape) if array.dtype == object else array
+
+    def _tensor(self, value: ir.Value) -> Tensor:
+        found = self._values.get(value)
+        if isinstance(found, Tensor):
+            return found
+        if found is None:
+            if value not in self._lowering.memory:
+                self._lowering.memory[value] = layout.constant(self._array(value))
+            return self._lowering.memory[value]
+        if found.dtype == object and found.size == 1:
+            assert value.dtype
+            self._b.symbols.entangle(found.item())
+            return replace(layout.integer(found.item()), dtype=value.dtype, shape=found.shape, strides=(0,) * found.ndim)
+        return layout.constant(self._concrete(value))

@@ -1,0 +1,204 @@
+"""MatMul and Gemm: in int32 where both operands are 8-bit codes, else in float with any dequantizing inlined."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from .. import dtypes
+from ..dtypes import FLOAT, INT32
+from ..graph.graph import Graph, attributes, input_at
+from ..lower import layout
+from ..lower.address import Space
+from ..lower.builder import Builder, broadcast_shape
+from ..lower.dims import Shape, ceil_div, multiple_of, product, same
+from ..lower.layout import QUAD
+from ..lower.shader import Shader
+from ..lower.tensor import Dequantized, Tensor, View, walk
+from . import gemm
+from .elementwise import add, multiply, real
+from .gemm import Operand, Weights
+from .movement import expand, transpose
+from .quantize import dequantize
+from .registry import CONTRIB, op, require
+
+
+def _is_fixed_along(parameter: Tensor, axis: int) -> bool:
+    """`axis` counts from the end."""
+    view = parameter.current
+    if parameter.rank < -axis or same(parameter.shape[axis], 1):
+        return True
+    return isinstance(view, View) and not view.picks and same(view.strides[axis], 0)
+
+
+def _first_along(b: Builder, parameter: Tensor | None, axis: int) -> Tensor | None:
+    """A parameter that only repeats along the depth, with size 1 there, so that it broadcasts against the result."""
+    if parameter is None or parameter.rank < -axis or same(parameter.shape[axis], 1):
+        return parameter
+    view = parameter.current
+    assert isinstance(view, View)
+    return layout.splice(view, view.rank + axis, (1,))
+
+
+def _result_shape(left: Tensor, right: Tensor) -> Shape:
+    require(left.shape[-1] == right.shape[-2], "its operands differ in depth")
+    require(left.shape[-1] > 0, "its operands have no depth")
+    return (*broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+
+
+def _pack(b: Builder, right: Operand) -> Weights | None:
+    """None unless it is one constant matrix, with at most a scale and zero point for each column."""
+    if right.codes.rank != 2 or any(b.known(tensor) is None for tensor in (right.codes, *right.parameters)):
+        return None
+    codes, scale, zero = map(b.known, right)
+    assert codes is not None
+    matrix = np.broadcast_to(codes, tuple(map(int, right.codes.shape)))
+    return gemm.pack_weights(matrix.T[:, None, :], scale, zero) if matrix.size else None
+
+
+def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias: Tensor | None) -> Tensor:
+    axis = len(shape) - 1
+    source = b.aligned(left.codes, axis)
+    zero = layout.constant(np.int32(0))  # nothing is padded
+    sums = b.anchor(
+        INT32,
+        shape,
+        axis,
+        lambda shader: gemm.launch_packed(b, shader, "matmul", "packed", source, axis, shape, weights, zero, {}),
+        bindings=2 + gemm.extra_bindings(b, weights, zero),
+    )
+    return gemm.real_values(b, sums, axis, left, weights, bias)
+
+
+def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, ...] = ()) -> Tensor:
+    """With `zeros`, the operands are signed codes and these are their zero points."""
+    batch, depth, axis = shape[:-2], left.shape[-1], len(shape) - 1
+    is_weight_only = any(isinstance(part, Dequantized) and b.known(part.codes) is not None for part in walk(right))
+    # One matrix on the right: the batch is only more rows.
+    batches, rows = (1, product(shape[:-1])) if right.rank == 2 else (product(batch), shape[-2])
+    left = expand(b, left, (*batch, *left.shape[-2:]))
+    right = right if right.rank == 2 else expand(b, right, (*batch, *right.shape[-2:]))
+    step = gemm.STEP_BYTES if zeros else QUAD
+    leader = next(part for part in walk(right) if isinstance(part, View))
+
+    def emit(shader: Shader) -> None:
+        shader.function("left", left, Space.along(left.shape, axis))
+        shader.function("right", right, Space.along(right.shape, right.rank - 1))
+        for name, zero in zip(("left_zero", "right_zero"), zeros):
+            shader.function(name, zero, Space.along(shape, axis))
+        gemm.launch(
+            b,
+            shader,
+            "matmul",
+            {"form": "integer" if zeros else "weight_only" if is_weight_only else "float"},
+            {"batches": batches, "rows": rows, "quads": ceil_div(shape[-1], QUAD), "steps": ceil_div(depth, step), "depth": depth},
+            2 * product(shape) * depth,
+            integer=bool(zeros),
+            sum_rows=bool(zeros),
+            sum_columns=bool(zeros),
+            ragged_depth=not multiple_of(depth, step),
+            depth_major=leader.rank > 1 and same(leader.strides[-2], 1),
+        )
+
+    return b.anchor(INT32 if zeros else FLOAT, shape, axis, emit, bindings=b.bindings(left, right, *zeros))
+
+
+def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = None) -> Tensor | None:
+    """Both operands have rank 2 or more. None if their parameters cannot be taken out of the sum."""
+    if left.codes.dtype not in dtypes.BYTES or right.codes.dtype not in gemm.WEIGHT_TYPES:
+        return None
+    if not all(_is_fixed_along(p, axis) for operand, axis in ((left, -1), (right, -2)) for p in operand.parameters):
+        return None
+    shape = _result_shape(left.codes, right.codes)
+    left, right = (
+        Operand(operand.codes, _first_along(b, operand.scale, axis), _first_along(b, operand.zero, axis))
+        for operand, axis in ((left, -1), (right, -2))
+    )
+    if weights := b.remember("weights", lambda: _pack(b, right)):
+        return _by_weights(b, left, weights, shape, bias)
+    if left.scale and left.codes.shape[-1] * 255 * 255 >= 2**31:
+        return None
+    codes, zeros = (
+        tuple(gemm.to_signed(b, tensor and b.operand(tensor, 1), operand.codes.dtype) for tensor, operand in pairs)
+        for pairs in (((left.codes, left), (right.codes, right)), ((left.zero, left), (right.zero, right)))
+    )
+    left_codes, right_codes = (expand(b, signed, operand.codes.shape) for signed, operand in zip(codes, (left, right)))
+    sums = _by_expression(b, left_codes, right_codes, shape, zeros)
+    return gemm.rescale(b, sums, multiply(b, left.scale, right.scale), bias) if left.scale and right.scale else sums
+
+
+def _product(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    operands = Operand.of(left), Operand.of(right)
+    if operands[0] and operands[1] and (result := integer_product(b, operands[0], operands[1], bias)):
+        return result
+    shape = _result_shape(left, right)
+    result = _by_expression(b, b.operand(left, 1 + isinstance(left, Dequantized)), b.operand(right, 3), shape)
+    return add(b, result, bias) if bias else result
+
+
+def as_matrices(b: Builder, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    require(left.rank and right.rank, "an operand is a scalar")
+    return b.reshape(left, (1,) * (left.rank == 1) + left.shape), b.reshape(right, right.shape + (1,) * (right.rank == 1))
+
+
+def without_added_axes(b: Builder, result: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    *batch, rows, columns = result.shape
+    return b.reshape(result, (*batch, *[rows] * (left.rank > 1), *[columns] * (right.rank > 1)))
+
+
+@op("MatMul")
+def matmul(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return without_added_axes(b, _product(b, *as_matrices(b, left, right), bias), left, right)
+
+
+@op("Gemm")
+def general_matmul(
+    b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0,
+    transA: int = 0, transB: int = 0,
+) -> Tensor:  # fmt: skip
+    require(left.rank == right.rank == 2, "its operands are not matrices")
+    left, right = (transpose(b, x) if flipped else x for x, flipped in ((left, transA), (right, transB)))
+    shape = (left.shape[0], right.shape[1])
+    require(not bias or broadcast_shape(shape, bias.shape) == shape, "its bias is larger than its result")
+    if bias and beta != 1:
+        bias = multiply(b, bias, real(beta)) if beta else None
+    if alpha == 1:
+        return _product(b, left, right, bias)
+    scaled = multiply(b, _product(b, left, right), real(alpha))
+    return add(b, scaled, bias) if bias else scaled
+
+
+def _check_n_bits(graph: Graph, node: ir.Node) -> None:
+    require(attributes(node).get("bits", 4) in (2, 4, 8), "its weights do not have 2, 4 or 8 bits")
+    require(input_at(node, 4) is None, "its weights are reordered by g_idx")
+    require(all(v is None or graph.is_constant(v) for v in node.inputs[1:4]), "its weights are not constant")
+    zero = input_at(node, 3)
+    require(zero is None or zero.dtype == DataType.UINT8, "its zero points are floats")
+
+
+def unpack_last_axis(packed: np.ndarray, bits: int, length: int) -> np.ndarray:
+    """uint8 that holds several narrow values, as an array of those."""
+    dtype = DataType[f"UINT{bits}"]
+    values = dtypes.from_storage(np.ascontiguousarray(packed).reshape(-1), dtype, packed.size * 8 // bits)
+    return values.reshape(*packed.shape[:-1], -1)[..., :length]
+
+
+@op("MatMulNBits", domains=CONTRIB, check=_check_n_bits, known={1, 2, 3}, quantized=True)
+def matmul_n_bits(
+    b: Builder, left: Tensor, packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None,
+    order: None = None, bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:  # fmt: skip
+    blocks = -(-K // block_size)
+    require(packed.size * 8 == N * blocks * block_size * bits and scales.size == N * blocks, "its weights do not match K and N")
+
+    def as_blocked_matrix() -> list[View]:
+        codes = unpack_last_axis(packed.reshape(N, -1), bits, K)
+        middle = np.array(1 << (bits - 1), codes.dtype)
+        zero = middle if zeros is None else unpack_last_axis(zeros.reshape(N, -1), bits, blocks)
+        return [layout.constant(array.T) for array in (codes, scales.reshape(N, blocks), zero)]
+
+    codes, scale, zero = b.remember("matrix", as_blocked_matrix)
+    zero = replace(zero, shape=scale.shape, strides=(0, 0)) if zeros is None else zero
+    return matmul(b, left, dequantize(b, codes, scale, zero, axis=0, block_size=block_size), bias)

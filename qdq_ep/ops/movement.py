@@ -1,0 +1,267 @@
+"""Ops that only rearrange elements. Most change how a later kernel addresses its operand, and cost no dispatch."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import dtypes
+from ..dtypes import INT32, INT64, STORABLE
+from ..graph.graph import Graph, attributes
+from ..lower import layout
+from ..lower.builder import Builder, broadcast_shape
+from ..lower.dims import Dim, Shape, Size, ceil_div, multiple_of, product, same, same_shape
+from ..lower.layout import QUAD
+from ..lower.tensor import Joined, Tensor, View, is_inlinable
+from .elementwise import compare, where
+from .registry import normalize_axis, op, require
+
+# The scale-only type has no encoding in kernels, so it cannot be written back.
+MOVABLE = STORABLE - {ir.DataType.FLOAT8E8M0}
+_WHOLE_BYTES = frozenset(dtype for dtype in MOVABLE if dtypes.storage_bits(dtype) >= 8)
+
+
+def sizes(values: np.ndarray | Sequence[int]) -> list[Size]:
+    return values.reshape(-1).tolist() if isinstance(values, np.ndarray) else list(values)
+
+
+def _with(shape: Shape, axis: int, *replacement: Size) -> Shape:
+    return (*shape[:axis], *replacement, *shape[axis + 1 :])
+
+
+@op("Identity", types=MOVABLE)
+def identity(b: Builder, x: Tensor) -> Tensor:
+    return x
+
+
+@op("Reshape", types=MOVABLE, known={1})
+def reshape(b: Builder, x: Tensor, target: np.ndarray, *, allowzero: int = 0) -> Tensor:
+    shape = sizes(target)
+    for axis, size in enumerate(shape):
+        if not allowzero and size == 0:
+            require(axis < x.rank, "its shape copies an axis that the input lacks")
+            shape[axis] = x.shape[axis]
+    unknown = [axis for axis, size in enumerate(shape) if size < 0]
+    if unknown:
+        rest = product(size for axis, size in enumerate(shape) if axis not in unknown)
+        require(len(unknown) == 1 and shape[unknown[0]] == -1 and rest != 0, "its shape is ambiguous")
+        shape[unknown[0]] = product(x.shape) // rest
+    require(product(shape) == product(x.shape), "its shape does not hold its input")
+    return b.reshape(x, tuple(shape))
+
+
+@op("Flatten", types=MOVABLE)
+def flatten(b: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
+    require(-x.rank <= axis <= x.rank, f"axis {axis} is outside rank {x.rank}")
+    return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@op("Squeeze", types=MOVABLE, known={1})
+def squeeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+    chosen = {normalize_axis(axis, x.rank) for axis in sizes(axes if listed is None else listed)}
+    chosen = chosen or {axis for axis, size in enumerate(x.shape) if size == 1}
+    require(all(x.shape[axis] == 1 for axis in chosen), "it removes an axis that is longer than 1")
+    return b.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in chosen))
+
+
+@op("Unsqueeze", types=MOVABLE, known={1})
+def unsqueeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+    added = sizes(axes if listed is None else listed)
+    rank = x.rank + len(added)
+    chosen, rest = {normalize_axis(axis, rank) for axis in added}, iter(x.shape)
+    require(len(chosen) == len(added), "it names an axis twice")
+    return b.reshape(x, tuple(1 if axis in chosen else next(rest) for axis in range(rank)))
+
+
+@op("Transpose", types=MOVABLE)
+def transpose(b: Builder, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
+    order = tuple(perm or reversed(range(x.rank)))
+    require(sorted(order) == list(range(x.rank)), "perm is not a permutation of the axes")
+    if not is_inlinable(x):
+        x = b.settle(x, order)  # the kernel writes it transposed, which often saves the next reshape a copy
+    return b.move(x, tuple(x.shape[axis] for axis in order), lambda view: layout.transpose(view, order))
+
+
+def expand(b: Builder, x: Tensor, shape: Shape) -> Tensor:
+    shape = broadcast_shape(x.shape, shape)
+    x = b.with_static_ones(x, shape)
+    return x if same_shape(x.shape, shape) else b.move(x, shape, lambda view: layout.broadcast(view, shape))
+
+
+@op("Expand", types=MOVABLE, known={1})
+def expand_op(b: Builder, x: Tensor, shape: np.ndarray) -> Tensor:
+    require(all(size >= 0 for size in sizes(shape)), "its shape is negative")
+    return expand(b, x, tuple(sizes(shape)))
+
+
+@op("ConstantOfShape", types={INT64}, known={0})
+def constant_of_shape(b: Builder, shape: np.ndarray, *, value: np.ndarray | None = None) -> Tensor:
+    return expand_op(b, layout.constant(np.float32(0) if value is None else value.reshape(())), shape)
+
+
+@op("Range", types={INT32, INT64}, known={0, 1, 2})
+def arange(b: Builder, start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, result_type: ir.DataType) -> Tensor:
+    first, last, step = start.item(), limit.item(), int(delta.item())
+    require(step and all(-(2**31) < bound < 2**31 for bound in (first, last)), "it does not count in 32 bits")
+    count = max(ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step), 0)
+    b.symbols.entangle(first, last)
+    return replace(layout.coordinate((count,), 0, first, step), dtype=result_type)
+
+
+def window(b: Builder, x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
+    if same(start, 0) and same(size, x.shape[axis]) and step == 1:
+        return x
+    b.symbols.entangle(start, size, x.shape[axis])
+    return b.move(x, _with(x.shape, axis, size), lambda view: layout.window(view, axis, start, size, step))
+
+
+def slice_bounds(length: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
+    """The first index and the count."""
+    require(step, "its step is zero")
+    start, end = (bound + length if bound < 0 else bound for bound in (start, end))
+    if step > 0:
+        start, end = (min(length, max(0, bound)) for bound in (start, end))
+        return start, max(ceil_div(end - start, step), 0)
+    start, end = min(length - 1, max(0, start)), min(length - 1, max(-1, end))
+    return start, max(ceil_div(start - end, -step), 0)
+
+
+@op("Slice", types=MOVABLE, known={1, 2, 3, 4}, since=10)
+def slice_op(
+    b: Builder, x: Tensor, starts: np.ndarray, ends: np.ndarray, axes: np.ndarray | None = None,
+    steps: np.ndarray | None = None,
+) -> Tensor:  # fmt: skip
+    chosen = [normalize_axis(axis, x.rank) for axis in sizes(range(starts.size) if axes is None else axes)]
+    strides = [1] * starts.size if steps is None else [int(step) for step in sizes(steps)]
+    require(starts.size == ends.size == len(set(chosen)) == len(strides), "its bounds differ in length")
+    for axis, start, end, step in zip(chosen, sizes(starts), sizes(ends), strides):
+        require(step > 0 or end < 2**31 - 1, "onnxruntime reads this end as 'to the start', and onnx does not")
+        first, count = slice_bounds(x.shape[axis], start, end, step)
+        x = window(b, x, axis, first, count, 1 if same(count, 1) else step)
+    return x
+
+
+@op("Split", types=MOVABLE, known={1})
+def split_op(
+    b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axis: int = 0, split: Sequence[int] = (),
+    num_outputs: int = 0, result_count: int,
+) -> list[Tensor]:  # fmt: skip
+    axis = normalize_axis(axis, x.rank)
+    lengths = sizes(split if listed is None else listed)
+    if not lengths:
+        each = ceil_div(x.shape[axis], result_count)
+        lengths = [*[each] * (result_count - 1), x.shape[axis] - each * (result_count - 1) if num_outputs else each]
+    is_whole = len(lengths) == result_count and sum(lengths) == x.shape[axis] and min(lengths) >= 0
+    require(is_whole, "its parts do not add up to its input")
+    x = b.settle(x)
+    return [window(b, x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+
+
+def _is_before(b: Builder, shape: Shape, axis: int, limit: Size) -> Tensor:
+    line = tuple(size if other == axis else 1 for other, size in enumerate(shape))
+    return compare("less", b, layout.coordinate(line, axis), layout.integer(limit))
+
+
+@op("Concat", types=_WHOLE_BYTES)
+def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, parts[0].rank)
+    others = _with(parts[0].shape, axis)
+    require(all(p.rank == parts[0].rank and _with(p.shape, axis) == others for p in parts), "its inputs differ in shape")
+    b.symbols.entangle(*(part.shape[axis] for part in parts))
+    shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    parts = tuple(part for part in parts if not same(part.shape[axis], 0)) or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    along = next((found for found in map(b.quad_axis, parts) if found is not None), len(shape) - 1)
+    if along != axis or all(multiple_of(part.shape[axis], QUAD) for part in parts[:-1]):
+        return Joined(parts[0].dtype, shape, parts, axis, along, origin=b.origin)
+
+    # Some word holds elements of two parts, so one invocation must read both.
+    def join(left: Tensor, right: Tensor) -> Tensor:
+        left, right = b.settle(left), b.settle(right)
+        boundary, total = left.shape[axis], left.shape[axis] + right.shape[axis]
+        is_left = _is_before(b, _with(shape, axis, total), axis, boundary)
+        return where(b, is_left, window(b, left, axis, 0, total), window(b, right, axis, -boundary, total))
+
+    return functools.reduce(join, parts)
+
+
+def pick(b: Builder, x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """Gather with indices that are known to be in range."""
+    b.symbols.entangle(x.shape[axis])
+    x = b.operand(x, 3)
+    shape = _with(x.shape, axis, *index.shape)
+    index = b.reshape(b.operand(index, 2, steps=16), (*index.shape, *[1] * (x.rank - 1 - axis)))
+
+    def movement(view: View) -> View:
+        spliced, block = layout.splice(view, axis, shape[axis : len(shape) - (x.rank - 1 - axis)]), view.block(axis)
+        if same(view.strides[axis], 0):
+            return spliced
+        chosen = b.apply("elementwise.block_index", INT32, index, literals=(str(block),)) if block > 1 else index
+        return replace(spliced, picks=(*spliced.picks, (chosen, view.strides[axis])), origin=b.origin)
+
+    return b.move(x, shape, movement)
+
+
+@op("Gather", types=MOVABLE)
+def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    length = x.shape[axis]
+    known = b.known(indices) if layout.is_single(indices) else None
+    if known is not None:
+        require(-length <= (index := int(known.item())) < length, "its index is out of range")
+        line = window(b, x, axis, index + length if index < 0 else index, 1)
+        return b.reshape(line, _with(x.shape, axis, *indices.shape))
+    checked = b.apply("elementwise.checked_index", INT32, b.operand(indices, 1), layout.integer(length), checked=True)
+    return pick(b, x, checked, axis)
+
+
+def _check_pad(graph: Graph, node: ir.Node) -> None:
+    require(attributes(node).get("mode", "constant") in ("constant", "reflect", "edge", "wrap"), "its mode is unknown")
+
+
+@op("Pad", types=_WHOLE_BYTES, check=_check_pad, known={1, 3})
+def pad(
+    b: Builder, x: Tensor, listed: np.ndarray | None = None, fill: Tensor | None = None, axes: np.ndarray | None = None,
+    *, mode: str = "constant", pads: Sequence[int] = (), value: float = 0.0,
+) -> Tensor:  # fmt: skip
+    amounts = sizes(pads if listed is None else listed)
+    chosen = [normalize_axis(axis, x.rank) for axis in sizes(range(x.rank) if axes is None else axes)]
+    require(len(amounts) == 2 * len(chosen), "its pads do not match its axes")
+    fill = b.reshape(fill, ()) if fill else layout.constant(np.array(value, x.dtype.numpy()))
+    x, edges = b.settle(x), []
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
+        if same(before, 0) and same(after, 0):
+            continue
+        length = x.shape[axis]
+        require(length + min(before, 0) + min(after, 0) > 0, "it leaves nothing of its input")
+        if mode == "constant":
+            x = window(b, x, axis, -before, before + length + after)
+            edges += [(axis, before, True), (axis, before + length, False)]
+            continue
+        require(min(before, after) >= 0 and (mode == "edge" or max(before, after) < length), "it pads past its input")
+        index = np.pad(np.arange(length, dtype=np.int32), (int(before), int(after)), mode)  # type: ignore[call-overload]
+        x = pick(b, x, layout.constant(index), axis)
+    for axis, limit, is_start in edges:
+        if not same(limit, 0 if is_start else x.shape[axis]):
+            x = where(b, _is_before(b, x.shape, axis, limit), *((fill, x) if is_start else (x, fill)))
+    return x
+
+
+@op("DepthToSpace", types=MOVABLE)
+def depth_to_space(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require(x.rank == 4 and blocksize > 0 and x.shape[1] % blocksize**2 == 0, "its channels do not fill the blocks")
+    batch, channels, height, width = x.shape[0], x.shape[1] // blocksize**2, *x.shape[2:]
+    parts, order = (
+        ((blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2))
+        if mode == "DCR"
+        else ((channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3))
+    )
+    blocks = transpose(b, b.reshape(x, (batch, *parts, height, width)), perm=order)
+    return b.reshape(blocks, (batch, channels, height * blocksize, width * blocksize))
+
+
+def has_symbols(values: np.ndarray) -> bool:
+    return values.dtype == object and any(isinstance(value, Dim) for value in values.flat)

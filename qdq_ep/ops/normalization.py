@@ -1,0 +1,100 @@
+"""BatchNormalization, and the normalizations that reduce each row."""
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import dtypes
+from ..dtypes import FLOAT
+from ..graph.graph import Graph, attributes
+from ..lower import layout
+from ..lower.builder import Builder
+from ..lower.dims import Shape, product
+from ..lower.tensor import Tensor
+from .elementwise import add, call, divide, multiply, real, subtract
+from .quantize import narrow
+from .reduce import row_mean
+from .registry import normalize_axis, only_first_output, op, require
+
+
+def _check_inference(graph: Graph, node: ir.Node) -> None:
+    is_training = attributes(node).get("training_mode") or sum(bool(value.name) for value in node.outputs) > 1
+    require(not is_training, "training mode has no kernel")
+
+
+def _normalize(b: Builder, x: Tensor, parameters: tuple[Tensor, ...], shape: Shape, epsilon: float) -> Tensor:
+    """`shape` is the one in which the parameters broadcast against x."""
+    require(all(product(p.shape) == product(shape) for p in parameters), "the statistics do not match the channels")
+    known = [values for values in map(b.known, parameters) if values is not None]
+    if len(known) == len(parameters):
+
+        def fold() -> list:
+            scale, bias, mean, variance = (
+                np.broadcast_to(values, tuple(map(int, p.shape))).astype(np.float32) for values, p in zip(known, parameters)
+            )
+            with np.errstate(all="ignore"):
+                gain = scale / np.sqrt((variance + np.float32(epsilon)).astype(np.float64))
+                return layout.constants(mean, gain.astype(np.float32), bias)
+
+        mean, gain, bias = (b.reshape(view, shape) for view in b.remember("statistics", fold))
+    else:
+        scale, bias, mean, variance = (b.reshape(parameter, shape) for parameter in parameters)
+        gain = b.apply("batch_normalization.normalization_gain", FLOAT, scale, variance, real(epsilon), exact=False)
+    return narrow(b, b.apply("batch_normalization.batch_normalize", FLOAT, x, mean, gain, bias, exact=False), x.dtype)
+
+
+@op("BatchNormalization", types=dtypes.FLOATS, check=_check_inference, quantized=True, fuses=True)
+def batch_normalization(
+    b: Builder, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, spatial: int = 1, momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Tensor:  # fmt: skip
+    require(x.rank > 0, "a scalar has no channels")
+    shape = (x.shape[1], *[1] * (x.rank - 2)) if spatial and x.rank > 1 else x.shape[1:]
+    return _normalize(b, x, parameters, shape, epsilon)
+
+
+@op(
+    "BatchNormalization", domains=["com.ms.internal.nhwc"], types=dtypes.FLOATS, check=_check_inference, quantized=True,
+    fuses=True,
+)  # fmt: skip
+def batch_normalization_channels_last(
+    b: Builder, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, spatial: int = 1, momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Tensor:  # fmt: skip
+    return _normalize(b, x, parameters, x.shape[-1:] if spatial else x.shape[1:], epsilon)
+
+
+def _as_rows(b: Builder, x: Tensor, axis: int) -> Tensor:
+    """Merge the axes from `axis` on."""
+    return b.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
+
+
+@op("Softmax", fuses=True)
+def softmax(b: Builder, x: Tensor, *, axis: int | None = None, logarithm: bool = False, opset: int = 0) -> Tensor:
+    is_single_axis = (opset or b.opset) >= 13
+    axis = normalize_axis((-1 if is_single_axis else 1) if axis is None else axis, x.rank)
+    rows = x if is_single_axis else _as_rows(b, x, axis)
+    shifted = subtract(b, rows, b.reduce_rows("max", rows, axis))
+    weights = call(b, "exponential", shifted, exact=False)
+    total = b.reduce_rows("sum", weights, axis)
+    if logarithm:
+        return b.reshape(subtract(b, shifted, call(b, "logarithm", total, exact=False)), x.shape)
+    return b.reshape(divide(b, weights, total), x.shape)
+
+
+@op("LogSoftmax", fuses=True)
+def log_softmax(b: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
+    return softmax(b, x, axis=axis, logarithm=True)
+
+
+@op("LayerNormalization", check=only_first_output, fuses=True)
+def layer_normalization(
+    b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:  # fmt: skip
+    axis = normalize_axis(axis, x.rank)
+    rows = _as_rows(b, x, axis)
+    centred = subtract(b, rows, row_mean(b, rows, axis))
+    variance = row_mean(b, multiply(b, centred, centred), axis)
+    deviation = call(b, "square_root", add(b, variance, real(epsilon)), exact=False)
+    scaled = multiply(b, b.reshape(divide(b, centred, deviation), x.shape), scale)
+    return add(b, scaled, bias) if bias else scaled

@@ -1,0 +1,193 @@
+"""The operator-oriented spellings. Each is the QDQ unit that it stands for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+
+from .. import dtypes
+from ..dtypes import BYTES, FLOAT
+from ..graph.graph import Graph, input_at
+from ..lower import layout
+from ..lower.builder import Builder
+from ..lower.dims import product
+from ..lower.tensor import Tensor
+from . import elementwise, movement
+from .conv import check_weights, conv, convolve
+from .gemm import Operand
+from .matmul import as_matrices, general_matmul, integer_product, without_added_axes
+from .normalization import softmax
+from .pool import average_pool
+from .quantize import dequantize, dynamic_quantize, quantize
+from .reduce import global_pool
+from .registry import CONTRIB, Check, op, require
+from .window import check_dimensions
+
+
+def _weights_at(*indices: int) -> Check:
+    return lambda graph, node: check_weights(graph, node, [input_at(node, index) for index in indices])
+
+
+def _wide(b: Builder, scale: Tensor) -> Tensor:
+    return elementwise.cast(b, scale, to=FLOAT)
+
+
+def _bias(b: Builder, codes: Tensor | None, x_scale: Tensor, w_scale: Tensor) -> Tensor | None:
+    """An int32 bias counts in steps of the two scales' product."""
+    if codes is None:
+        return None
+    factors = [b.known(tensor) for tensor in (codes, x_scale, w_scale)]
+    if all(factor is not None for factor in factors):
+        bias, left, right = (factor.astype("float32") for factor in factors)  # type: ignore[union-attr]
+        return movement.expand(b, layout.constant(bias * (left.reshape(()) * right.reshape(-1))), codes.shape or (1,))
+    steps = elementwise.multiply(b, b.reshape(x_scale, ()), w_scale)
+    return elementwise.multiply(b, elementwise.cast(b, codes, to=FLOAT), steps)
+
+
+@op("QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve)
+def qlinear_conv(
+    b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
+    zero: Tensor, bias: Tensor | None = None, **attributes: Any,
+) -> Tensor:  # fmt: skip
+    weights = dequantize(b, w, *_same_length(b, w_scale, w_zero), axis=0)
+    result = conv(b, dequantize(b, x, x_scale, x_zero), weights, _bias(b, bias, x_scale, w_scale), **attributes)
+    return quantize(b, result, scale, zero)
+
+
+def _same_length(b: Builder, scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+    """These ops allow one zero point beside many scales."""
+    if product(zero.shape) == 1:
+        return scale, movement.expand(b, b.reshape(zero, ()), scale.shape)
+    return movement.expand(b, scale, zero.shape), zero
+
+
+@op("ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve)
+def conv_integer(
+    b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
+) -> Tensor:
+    w_zero = w_zero and b.reshape(w_zero, (product(w_zero.shape), *[1] * (w.rank - 1)))
+    return convolve(b, Operand(x, None, x_zero and b.reshape(x_zero, ())), Operand(w, None, w_zero), None, **attributes)
+
+
+def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = None) -> Tensor:
+    """A vector of parameters runs along the rows of the left operand, or the columns of the right."""
+
+    def arranged(parameter: Tensor | None, trailing: tuple[int, ...]) -> Tensor | None:
+        if parameter is None or parameter.rank > 1:
+            return parameter
+        return b.reshape(parameter, () if product(parameter.shape) == 1 else parameter.shape + trailing)
+
+    matrices = as_matrices(b, left.codes, right.codes)
+    result = integer_product(
+        b,
+        Operand(matrices[0], arranged(left.scale, (1,)), arranged(left.zero, (1,))),
+        Operand(matrices[1], arranged(right.scale, ()), arranged(right.zero, ())),
+        bias,
+    )
+    require(result, "its parameters vary along the depth, or its sums could overflow int32")
+    assert result
+    return without_added_axes(b, result, left.codes, right.codes)
+
+
+@op("MatMulInteger", types=BYTES, quantized=True)
+def matmul_integer(b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None) -> Tensor:
+    return _product(b, Operand(x, None, x_zero), Operand(w, None, w_zero))
+
+
+@op("MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, quantized=True)
+def matmul_integer_to_float(
+    b: Builder, x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, x_zero: Tensor | None = None,
+    w_zero: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    require(x_scale.dtype == FLOAT, "its scales are not float32")
+    return _product(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero), bias)
+
+
+@op("DynamicQuantizeMatMul", domains=CONTRIB, quantized=True)
+def dynamic_quantize_matmul(
+    b: Builder, x: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    return _product(b, Operand(*dynamic_quantize(b, x)), Operand(w, w_scale, w_zero), bias)
+
+
+@op("QLinearMatMul", types=BYTES, quantized=True)
+def qlinear_matmul(
+    b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
+    zero: Tensor,
+) -> Tensor:  # fmt: skip
+    result = _product(b, Operand(x, _wide(b, x_scale), x_zero), Operand(w, _wide(b, w_scale), w_zero))
+    return quantize(b, result, scale, zero, precision=FLOAT)
+
+
+@op("QGemm", domains=CONTRIB, types=BYTES, quantized=True)
+def qgemm(
+    b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
+    bias: Tensor | None = None, scale: Tensor | None = None, zero: Tensor | None = None, *, alpha: float = 1.0,
+    transA: int = 0, transB: int = 0,
+) -> Tensor:  # fmt: skip
+    operands = dequantize(b, x, x_scale, x_zero), dequantize(b, w, *_same_length(b, w_scale, w_zero), axis=1 - transB)
+    real_bias = _bias(b, bias, x_scale, w_scale)
+    result = general_matmul(b, *operands, real_bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    return quantize(b, result, scale, zero) if scale else result
+
+
+def _unit(lower: Callable[..., Tensor], operands: int) -> Callable[..., Tensor]:
+    """An op whose inputs are (codes, scale, zero point) for each operand, then the result's scale and zero point."""
+
+    def unit(b: Builder, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
+        values = [dequantize(b, *inputs[3 * index : 3 * index + 3]) for index in range(operands)]
+        rank = values[0].rank
+        if channels_last:
+            values = [movement.transpose(b, values[0], perm=(0, rank - 1, *range(1, rank - 1)))]
+        codes = quantize(b, lower(b, *values, **attributes), *inputs[3 * operands :], output_dtype=inputs[0].dtype)
+        return movement.transpose(b, codes, perm=(0, *range(2, rank), 1)) if channels_last else codes
+
+    return unit
+
+
+def _check_pool(graph: Graph, node: ir.Node) -> None:
+    check_dimensions(node)
+    counts_overhang = node.attributes.get_int("ceil_mode") and node.attributes.get_int("count_include_pad")
+    require(not counts_overhang, "onnxruntime's op counts the ceil_mode overhang, unlike AveragePool")
+
+
+_UNITS: list[tuple[str, Callable[..., Tensor], int]] = [
+    ("QLinearAdd", elementwise.add, 2),
+    ("QLinearMul", elementwise.multiply, 2),
+    ("QLinearLeakyRelu", elementwise.leaky_relu, 1),
+    ("QLinearSigmoid", lambda b, x: elementwise.call(b, "sigmoid", x, exact=False), 1),
+    ("QLinearSoftmax", softmax, 1),
+    ("QLinearGlobalAveragePool", lambda b, x: global_pool("mean", b, x), 1),
+    ("QLinearAveragePool", average_pool, 1),
+]
+for _name, _lower, _operands in _UNITS:
+    op(
+        _name,
+        domains=CONTRIB,
+        types=BYTES,
+        check=_check_pool if _lower is average_pool else None,
+        quantized=True,
+        fuses="Pool" not in _name,
+        attributes_of=_lower,
+    )(_unit(_lower, _operands))
+
+
+@op("QLinearConcat", domains=CONTRIB, types={FLOAT}, quantized=True)
+def qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
+    parts = (dequantize(b, *inputs[index : index + 3]) for index in range(0, len(inputs), 3))
+    return movement.concat(b, *(quantize(b, part, scale, zero) for part in parts), axis=axis)
+
+
+@op("QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, quantized=True, fuses=True)
+def qlinear_where(b: Builder, condition: Tensor, *inputs: Tensor) -> Tensor:
+    chosen = elementwise.where(b, condition, dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6]))
+    return quantize(b, chosen, *inputs[6:])
+
+
+@op("GatherBlockQuantized", domains=CONTRIB, types={ir.DataType.INT4, ir.DataType.UINT4}, quantized=True)
+def gather_block_quantized(
+    b: Builder, codes: Tensor, indices: Tensor, scale: Tensor, zero: Tensor | None = None, *, gather_axis: int = 0,
+    quantize_axis: int = 1, block_size: int = 128, bits: int = 4,
+) -> Tensor:  # fmt: skip
+    table = dequantize(b, codes, scale, zero, axis=quantize_axis, block_size=block_size)
+    return movement.gather(b, table, indices, axis=gather_axis)

@@ -1,0 +1,205 @@
+"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from .. import dtypes
+from ..dtypes import FLOAT, INT32
+from ..graph.graph import Graph, input_at
+from ..lower import layout, library
+from ..lower.address import Space
+from ..lower.builder import Builder
+from ..lower.dims import Shape, bucket, ceil_div, hint, multiple_of, product
+from ..lower.layout import QUAD
+from ..lower.maps import THREADS
+from ..lower.shader import Shader
+from ..lower.tensor import Anchor, Apply, Buffer, Dequantized, Joined, Tensor, View
+from .registry import CONTRIB, ONNX, normalize_axis, op, require
+
+_CODES = dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS
+_TAME_SCALES = (2.0**-40, 2.0**40)  # within these, neither dequantized values nor their products are subnormal
+_SMALLEST_SAFE_SCALE = 2.0**-100  # below it, a flushed subnormal would have been a nonzero step
+_SINGLE_PASS_ELEMENTS = 1 << 15
+
+
+def narrow(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
+    """Round a float to a 16-bit type. Kernels compute in f32, so a wider type needs nothing."""
+    return x if dtype == FLOAT else b.apply("lib.narrow", dtype, x, literals=(dtype.name,))
+
+
+def _spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
+    """A scale or zero point, arranged to broadcast against its tensor."""
+    if product(parameter.shape) == 1:
+        return b.reshape(parameter, ())
+    axis = normalize_axis(axis, len(shape))
+    expected = (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :]) if block else (shape[axis],)
+    require(
+        parameter.shape == expected,
+        f"a scale or zero point has shape {[*map(hint, parameter.shape)]}, not {[*map(hint, expected)]}",
+    )
+    if not block:
+        return b.reshape(parameter, tuple(size if a == axis else 1 for a, size in enumerate(shape)))
+    blocks = tuple(block if a == axis else 1 for a in range(len(shape)))
+    return replace(b.store(parameter), shape=shape, blocks=blocks if block > 1 else None)
+
+
+def _parameters(b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> list[Tensor]:
+    require(block >= 0, "block_size is negative")
+    require(not zero or product(zero.shape) == product(scale.shape), "the scale and the zero point differ in shape")
+    return [_spread(b, parameter, x.shape, axis, block) for parameter in (scale, zero) if parameter]
+
+
+def _magnitudes(b: Builder, scale: Tensor) -> tuple[float, float] | None:
+    """The least and greatest magnitude of a constant scale."""
+    values = b.known(scale)
+    if values is None or not values.size:
+        return None
+    magnitudes = np.abs(values.astype(np.float32, copy=False))
+    return float(magnitudes.min()), float(magnitudes.max())
+
+
+def _are_tame(magnitudes: tuple[float, float] | None) -> bool:
+    return magnitudes is not None and _TAME_SCALES[0] <= magnitudes[0] and magnitudes[1] <= _TAME_SCALES[1]
+
+
+def may_be_subnormal(x: Tensor) -> bool:
+    return isinstance(x, Dequantized) and "true" in x.literals
+
+
+def is_per_tensor(x: Dequantized) -> bool:
+    return all(map(layout.is_single, x.arguments[1:]))
+
+
+def _check_dequantize(graph: Graph, node: ir.Node) -> None:
+    zero = graph.constant(input_at(node, 2))
+    if zero is not None and zero.dtype.name.startswith("float8"):
+        require(not zero.astype(np.float32).any(), "a float8 zero point must be zero")
+
+
+@op("DequantizeLinear", domains=ONNX + CONTRIB, types=_CODES | {INT32}, check=_check_dequantize, quantized=True, fuses=True)
+def dequantize(
+    b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:  # fmt: skip
+    dtype = DataType(output_dtype) if output_dtype else scale.dtype
+    require(dtype in dtypes.FLOATS, f"it cannot give {dtypes.name(dtype)}")
+    literals = [*["vec4i()"] * (zero is None), "false" if _are_tame(_magnitudes(b, scale)) else "true"]
+    function = "dequantize_linear.dequantize"
+    if x.dtype in dtypes.MINIFLOATS:
+        function, literals = function + "_minifloat", [*literals, x.dtype.name]
+    parameters = _parameters(b, x, scale, zero, axis, block_size)
+    return narrow(b, b.apply(function, FLOAT, x, *parameters, kind=Dequantized, literals=tuple(literals)), dtype)
+
+
+def _is_exact(x: Tensor) -> bool:
+    """Whether it has the oracle's very bits, given the oracle's codes and stored tensors."""
+    x = x.current
+    if isinstance(x, View | Dequantized) or (isinstance(x, Anchor) and x.exact) or isinstance(x, Joined):
+        return True
+    return isinstance(x, Apply) and x.exact and all(map(_is_exact, x.arguments))
+
+
+def _undoes(b: Builder, x: Tensor, dtype: DataType, scale: Tensor, zero: Tensor | None) -> bool:
+    """Whether quantizing gives back the very codes that x was dequantized from."""
+    if not isinstance(x, Dequantized) or x.codes.dtype != dtype or may_be_subnormal(x) or not is_per_tensor(x):
+        return False
+    zeros = [np.zeros(()) if tensor is None else b.known(tensor) for tensor in (x.zero, zero)]
+    pairs = [(b.known(x.scale), b.known(scale)), zeros]
+    return all(old is not None and new is not None and old.item() == new.item() for old, new in pairs)
+
+
+@op("QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, quantized=True, fuses=True)
+def quantize(
+    b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
+    output_dtype: int = 0, saturate: int = 1, precision: int = 0,
+) -> Tensor:  # fmt: skip
+    dtype = zero.dtype if zero else DataType(output_dtype or DataType.UINT8)
+    require(dtype in _CODES, f"it cannot give {dtypes.name(dtype)}")
+    require(not precision or DataType(precision) in dtypes.FLOATS, "it divides in neither float32 nor a 16-bit float")
+    division = dtypes.division_type(b.opset, scale.dtype, precision)
+    magnitudes = _magnitudes(b, scale)
+    parameters = _parameters(b, x, scale, zero, axis, block_size)
+    is_plain = division == FLOAT and dtype in dtypes.QUANTIZED_INTEGERS
+    x = x.current
+    if is_plain and layout.is_single(parameters[0]):
+        if isinstance(x, Joined) and dtype.bitwidth >= 8:
+            parts = tuple(quantize(b, part, scale, zero, output_dtype=dtype, precision=FLOAT) for part in x.parts)
+            return replace(x, dtype=dtype, parts=parts, origin=b.origin)
+        if _undoes(b, x, dtype, scale, zero):
+            assert isinstance(x, Dequantized)
+            return x.codes
+
+    x, parameters[0] = (_to_division_type(b, operand, division) for operand in (x, parameters[0]))
+    exact = _is_exact(x)
+    require(
+        exact or not magnitudes or magnitudes[0] >= _SMALLEST_SAFE_SCALE,
+        "its scale is so small that subnormal inputs matter, and GPUs flush those",
+    )
+    function = "quantize_linear.quantize"
+    if dtype in dtypes.MINIFLOATS:
+        function += "_minifloat"
+        literals = [f"vec4i({1 << (dtype.bitwidth - 1)})"] * (zero is None) + [dtype.name, str(bool(saturate)).lower()]
+    else:
+        literals = ["vec4i()"] * (zero is None) + [f"{limit}.0" for limit in dtypes.integer_range(dtype)]
+    if division != FLOAT:
+        function, literals = function + "_narrow", [*literals, division.name]
+    elif is_plain and not exact and _are_tame(magnitudes) and (known := b.known(parameters[0])) is not None:
+        function += "_by_reciprocal"
+        parameters[0] = layout.constant(1 / known.astype(np.float32))
+    return b.apply(function, dtype, x, *parameters, literals=tuple(literals))
+
+
+def _to_division_type(b: Builder, operand: Tensor, division: DataType) -> Tensor:
+    if operand.dtype == INT32:
+        operand = b.apply("lib.to_float", FLOAT, operand)
+    return operand if operand.dtype == division else narrow(b, operand, division)
+
+
+@op("DynamicQuantizeLinear", quantized=True)
+def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    require(product(x.shape) > 0, "an empty tensor has no range")
+    shape = x.shape
+    source = b.operand(x if shape else b.reshape(x, (1,)))
+    axis = b.quad_axis(source)
+    space = Space.along(source.shape, source.rank - 1 if axis is None else axis)
+    quads = space.cols // QUAD
+    count, length = space.rows * quads, space.shape[space.col_axes[0]]
+    elements = bucket(space.rows) * bucket(length)
+    parts = min(THREADS, -(-elements // (4 * QUAD * THREADS)))
+    sizes = {"count": count, "quads": quads, "length": length}
+    context = {"threads": THREADS, "ragged": not multiple_of(length, QUAD)}
+
+    def start() -> Shader:
+        shader = b.shader()
+        shader.function("source", source, space)
+        return shader
+
+    ranges = Buffer(8 * THREADS) if elements > _SINGLE_PASS_ELEMENTS else None
+    if ranges:
+        shader = start()
+        variant = library.choose("dynamic_quantize_linear", stage="range")
+        written = shader.bind(ranges, "vec2u", writable=True)
+        shader.launch(variant, parts, sizes, ranges=written, parts=shader.uniform(parts), **context)
+        b.submit(shader)
+
+    parameters = Buffer(32)
+    scale, zero = View(FLOAT, (), parameters, ()), View(DataType.UINT8, (), parameters, (), offset=16)
+    codes = layout.allocate(DataType.UINT8, space.shape, (*space.row_axes, *space.col_axes))
+    codes.origin = b.origin
+    result = b.apply("quantize_linear.quantize", DataType.UINT8, source, scale, zero, literals=("0.0", "255.0"))
+    shader = start()
+    shader.result(result, codes, space, {scale: "scale", zero: "zero_point"})
+    shader.launch(
+        library.choose("dynamic_quantize_linear", stage="quantize" if ranges else "both"),
+        min(4 * THREADS, -(-elements // (2 * QUAD * THREADS))),
+        sizes,
+        ranges=ranges and shader.bind(ranges, "vec2u"),
+        parts=shader.uniform(parts),
+        parameters=shader.bind(parameters, "u32", writable=True),
+        **context,
+    )
+    b.submit(shader)
+    return b.reshape(codes, shape), scale, zero

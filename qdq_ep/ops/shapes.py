@@ -1,0 +1,96 @@
+"""Shape arithmetic on the host, over arrays of symbolic sizes. What is missing here, the oracle evaluates."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..graph.graph import Graph, is_op
+from ..lower.dims import product
+from .movement import has_symbols, sizes, slice_bounds
+
+
+def shape_nodes(graph: Graph, nodes: Sequence[ir.Node]) -> set[ir.Node]:
+    """Those whose results follow from shapes and constants alone."""
+    found: set[ir.Node] = set()
+    for node in nodes:
+        reads = [value for value in graph.reads[node] if not graph.is_constant(value)]
+        is_derived = reads and all(value.producer() in found for value in reads)
+        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+        is_random = node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
+        gives_tensors = all(isinstance(value.type, ir.TensorType) for value in node.outputs)
+        if node.domain or node in graph.invalid or has_body or is_random or not gives_tensors:
+            continue
+        if is_op(node, "Shape", "Size") or is_derived:
+            found.add(node)
+    return found
+
+
+def _axes(listed: np.ndarray | None, axes: Sequence[int] | None) -> tuple[int, ...] | None:
+    return tuple(listed.reshape(-1).tolist()) if listed is not None else axes and tuple(axes) or None
+
+
+def _slice(x: np.ndarray, *bounds: np.ndarray | None) -> np.ndarray | None:
+    if x.ndim != 1 or len(bounds) < 2 or any(bound is None or bound.size != 1 for bound in bounds):
+        return None
+    start, end, _, step = [*(bound.item() for bound in bounds if bound is not None), 1, 1][:4]
+    first, count = slice_bounds(len(x), start, end, step)
+    return x[first + step * np.arange(count)]
+
+
+def _divide(left: Any, right: Any) -> Any:
+    quotient = (left if left >= 0 else -left) // (right if right >= 0 else -right)
+    return quotient if (left >= 0) == (right >= 0) else -quotient
+
+
+def _elementwise(function: Callable[..., Any], inputs: int = 2) -> Callable[..., Any]:
+    return np.frompyfunc(function, inputs, 1)
+
+
+# Each takes the inputs as given, and the attributes as keywords. None leaves the node to another route.
+_ON_SYMBOLS: dict[str, Callable[..., Any]] = {
+    "Add": _elementwise(operator.add),
+    "Sub": _elementwise(operator.sub),
+    "Mul": _elementwise(operator.mul),
+    "Div": _elementwise(_divide),
+    "Neg": _elementwise(operator.neg, 1),
+    "Equal": _elementwise(operator.eq),
+    "Less": _elementwise(operator.lt),
+    "Greater": _elementwise(operator.gt),
+    "Where": _elementwise(lambda condition, x, y: x if condition else y, 3),
+    "Mod": lambda x, y, fmod=0: None if fmod else _elementwise(operator.mod)(x, y),
+    "Cast": lambda x, to, **_: x if to in (ir.DataType.INT64, ir.DataType.INT32) else None,
+    "Identity": lambda x: x,
+    "Concat": lambda *parts, axis: np.concatenate([part.astype(object) for part in parts], axis),
+    "Gather": lambda x, index, axis=0: None if has_symbols(index) else np.take(x, index, axis),
+    "Unsqueeze": lambda x, listed=None, axes=None: np.expand_dims(x, _axes(listed, axes) or ()),
+    "Squeeze": lambda x, listed=None, axes=None: np.squeeze(x, _axes(listed, axes)),
+    "Reshape": lambda x, shape, **_: None if has_symbols(shape) or 0 in shape else x.reshape(sizes(shape)),
+    "Slice": lambda x, *bounds, **old: None if old or any(b is not None and has_symbols(b) for b in bounds) else _slice(x, *bounds),
+}
+
+
+def evaluate(node: ir.Node, inputs: Sequence[np.ndarray | None], attributes: dict[str, Any]) -> np.ndarray | None:
+    """The result of an integer node, with its symbols intact; None if this module cannot compute it."""
+    dtype = node.outputs[0].dtype
+    is_integer = all(array is None or array.dtype.kind in "iubO" for array in inputs)
+    if node.op_type not in _ON_SYMBOLS or not is_integer or dtype is None:
+        return None
+    try:
+        result = _ON_SYMBOLS[node.op_type](*inputs, **attributes)
+    except (ValueError, IndexError, ZeroDivisionError):
+        return None  # the oracle names the fault
+    return None if result is None else as_array(result, dtype)
+
+
+def as_array(values: Any, dtype: ir.DataType) -> np.ndarray:
+    array = np.asarray(values, dtype=object)
+    return array if has_symbols(array) else array.astype(dtype.numpy())
+
+
+def measure(node: ir.Node, shape: Sequence[Any], attributes: dict[str, Any]) -> np.ndarray:
+    """Shape and Size."""
+    part = product(shape) if node.op_type == "Size" else list(shape[attributes.get("start") : attributes.get("end")])
+    return as_array(part, ir.DataType.INT64)

@@ -1,0 +1,84 @@
+"""8-bit functions of one 8-bit value. The oracle computes all 256 results, so any activation is exact."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import dtypes
+from ..graph.graph import Evaluate, Graph, is_op
+from ..lower import layout
+from ..lower.builder import Builder
+from ..lower.tensor import Tensor, View
+
+POINTWISE = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp FastGelu Floor Gelu
+    HardSigmoid HardSwish LeakyRelu Log Max Min Mish Mul Neg PRelu Pow QuickGelu Reciprocal Relu Round Selu Shrink
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Swish Tan Tanh ThresholdedRelu""".split()
+_WHOLE_UNITS = ("QLinearSigmoid", "QLinearLeakyRelu")
+_MAX_NODES = 32
+
+
+class Table(NamedTuple):
+    root: ir.Value  # the 8-bit value that it is a function of
+    nodes: tuple[ir.Node, ...]
+    rank: int  # the highest among its constants, to which the result broadcasts
+
+
+def find_tables(graph: Graph, nodes: Sequence[ir.Node]) -> dict[ir.Node, Table]:
+    """For each node that ends such a function, its table."""
+    chains: dict[ir.Value, Table] = {}  # float values that are functions of one 8-bit value
+    tables: dict[ir.Node, Table] = {}
+    for node in nodes:
+        if node in graph.invalid or not is_op(node, "QuantizeLinear", "DequantizeLinear", *POINTWISE, *_WHOLE_UNITS):
+            continue
+        varying = [value for value in graph.reads[node] if not graph.is_constant(value)]
+        constants = [array for value in graph.reads[node] if (array := graph.constant(value)) is not None]
+        if not varying or any(array.size != 1 for array in constants):
+            continue
+        result = node.outputs[0]
+        if is_op(node, "DequantizeLinear", *_WHOLE_UNITS):
+            if varying == [node.inputs[0]] and varying[0].dtype in dtypes.BYTES:
+                table = Table(varying[0], (node,), 0)
+                if result.dtype == dtypes.FLOAT:
+                    chains[result] = table
+                elif result.dtype in dtypes.BYTES:
+                    tables[node] = table
+        elif all(value in chains for value in varying) and (joined := _join([chains[v] for v in varying], tables)):
+            if len(joined.nodes) >= _MAX_NODES:
+                continue
+            if not is_op(node, "QuantizeLinear"):
+                rank = max([joined.rank, *(array.ndim for array in constants if not is_op(node, "Clip"))])
+                chains[result] = Table(joined.root, (*joined.nodes, node), rank)
+            elif varying == [node.inputs[0]] and result.dtype in dtypes.BYTES and len(joined.nodes) > 1:
+                tables[node] = joined._replace(nodes=(*joined.nodes, node))
+    return tables
+
+
+def _join(parts: list[Table], tables: dict[ir.Node, Table]) -> Table | None:
+    """One root for all parts. One may be a table of another's root, as in x * Q(Sigmoid(x))."""
+    roots = {part.root for part in parts}
+    inner = [tables[p] for root in roots if (p := root.producer()) in tables and tables[p].root in roots]  # type: ignore[index]
+    roots -= {table.nodes[-1].outputs[0] for table in inner}
+    if len(roots) != 1:
+        return None
+    nodes = dict.fromkeys(node for part in inner + parts for node in part.nodes)
+    return Table(roots.pop(), tuple(nodes), max(part.rank for part in inner + parts))
+
+
+def fill(graph: Graph, tables: dict[ir.Node, Table], evaluate: Evaluate) -> dict[ir.Node, View]:
+    filled = {}
+    for node, table in tables.items():
+        assert table.root.dtype
+        rank = 1 if table.root.shape is None else max(len(table.root.shape), 1)
+        codes = np.arange(256, dtype=np.uint8).view(table.root.dtype.numpy()).reshape(*[1] * (rank - 1), 256)
+        (entries,) = evaluate(sorted(table.nodes, key=graph.position.__getitem__), {table.root: codes}, node.outputs)
+        filled[node] = layout.constant(entries.reshape(256))
+    return filled
+
+
+def look_up(b: Builder, codes: Tensor, table: Table, entries: View) -> Tensor:
+    codes = b.reshape(codes, (1,) * (table.rank - codes.rank) + codes.shape)
+    index = b.apply("elementwise.table_index", dtypes.INT32, codes, spare_bindings=1)
+    return replace(entries, shape=codes.shape, strides=(0,) * codes.rank, picks=((index, 1),), origin=b.origin)

@@ -1,0 +1,1 @@
+"""Tools over a session: compare, profile and bench."""

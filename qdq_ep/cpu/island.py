@@ -45,7 +45,8 @@ class _OrtNodes:
         self.outputs = [
             value
             for value in made
-            if value in wanted or any(user in owner.members and user not in inside for user in graph.users.get(value, ()))
+            if value in wanted
+            or any(user in owner.members and user not in inside for user in graph.users.get(value, ()))
         ] or made[-1:]
         if not literal:
             self.outputs = list(dict.fromkeys([*self.outputs, *misfused_values(graph, nodes)]))
@@ -118,7 +119,9 @@ class CpuIsland:
                 segments: list[_OrtNodes | ReferenceNode] = []
                 for by_reference, group in itertools.groupby(self.nodes, lambda n: needs_reference(self.graph, n)):
                     nodes = list(group)
-                    segments += [ReferenceNode(self.graph, n) for n in nodes] if by_reference else self._open(nodes, examples)
+                    segments += (
+                        [ReferenceNode(self.graph, n) for n in nodes] if by_reference else self._open(nodes, examples)
+                    )
                 self._segments = segments
 
     def _open(self, nodes: list[ir.Node], examples: Mapping[ir.Value, Any]) -> list[_OrtNodes | ReferenceNode]:

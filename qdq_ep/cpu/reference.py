@@ -68,7 +68,9 @@ def _dequantize(node: ir.Node, x: np.ndarray, scale: np.ndarray, zero: np.ndarra
         low, high = (spread(x, part, given).astype(np.int32) for part in (zero & 0xFFFF, zero >> 16))
         x, zero = np.asarray(x - (high << 16 | low)), None
     assert node.outputs[0].dtype
-    return _evaluate("DequantizeLinear", x, scale.astype(np.float32), zero, **given).astype(node.outputs[0].dtype.numpy())
+    return _evaluate("DequantizeLinear", x, scale.astype(np.float32), zero, **given).astype(
+        node.outputs[0].dtype.numpy()
+    )
 
 
 class ReferenceNode:
@@ -82,7 +84,9 @@ class ReferenceNode:
             if not node.domain and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
                 inputs: list[Any] = [arrays.get(input_at(node, index)) for index in range(3)]  # type: ignore[arg-type]
                 is_quantize = node.op_type == "QuantizeLinear"
-                return [np.asarray(_quantize(graph.opset, node, *inputs) if is_quantize else _dequantize(node, *inputs))]
+                return [
+                    np.asarray(_quantize(graph.opset, node, *inputs) if is_quantize else _dequantize(node, *inputs))
+                ]
             names = [str(value.name) for value in node.outputs if value.name]
             body = helper.make_graph(
                 [ir.serde.serialize_node(node)],

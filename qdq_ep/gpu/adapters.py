@@ -54,7 +54,13 @@ def _runtime_directory() -> Iterator[None]:
 def _enumerate() -> tuple[int, list[Adapter]]:
     with _runtime_directory():
         handles = wgpu.gpu.enumerate_adapters_sync()
-    handles.sort(key=lambda h: (h.info["adapter_type"] == "CPU", h.info["backend_type"] == "OpenGL", _KINDS.index(h.info["adapter_type"])))
+    handles.sort(
+        key=lambda h: (
+            h.info["adapter_type"] == "CPU",
+            h.info["backend_type"] == "OpenGL",
+            _KINDS.index(h.info["adapter_type"]),
+        )
+    )
     adapters = [
         Adapter(
             index,

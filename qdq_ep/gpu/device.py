@@ -54,7 +54,9 @@ class Device:
         """With `baseline`, it has WebGPU's default limits and no optional feature."""
         self.has_timestamps = "timestamp-query" in adapter.features and not baseline
         binding, buffer, bindings, workgroup = Limits() if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
-        self.limits = Limits(min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup)
+        self.limits = Limits(
+            min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup
+        )
         with gpu_faults():
             self.handle = adapter.request_device_sync(
                 required_features=["timestamp-query"] * self.has_timestamps,
@@ -64,7 +66,9 @@ class Device:
         self.process = os.getpid()
         # OpenGL has one context, which wgpu locks with a timeout and a panic.
         is_threaded = adapter.info["backend_type"] != "OpenGL"
-        self.exclusive: contextlib.AbstractContextManager = contextlib.nullcontext() if is_threaded else threading.RLock()
+        self.exclusive: contextlib.AbstractContextManager = (
+            contextlib.nullcontext() if is_threaded else threading.RLock()
+        )
         self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
         self._map = self._workers.map if is_threaded else map
         self._buffers: weakref.WeakSet[wgpu.GPUBuffer] = weakref.WeakSet()
@@ -92,7 +96,11 @@ class Device:
         """`data` is flat uint8."""
         whole = data.size // 4 * 4
         if whole >= 2 * _COPY_PIECE:
-            list(self._map(lambda piece: self.queue.write_buffer(buffer, piece.start, data[piece]), self._in_pieces(whole)))
+            list(
+                self._map(
+                    lambda piece: self.queue.write_buffer(buffer, piece.start, data[piece]), self._in_pieces(whole)
+                )
+            )
         elif whole:
             self.queue.write_buffer(buffer, 0, data[:whole])
         if whole < data.size:

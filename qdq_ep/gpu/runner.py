@@ -161,9 +161,13 @@ class Runner:
         if index not in self._readbacks or self._readbacks[index].size < size:
             self._prepared.clear()
             roomy = int(self._readbacks[index].size * _GROWTH) if index in self._readbacks else 0
-            self._readbacks[index] = self.device.buffer(max(size, min(roomy, self.device.limits.buffer_bytes)), READBACK)
+            self._readbacks[index] = self.device.buffer(
+                max(size, min(roomy, self.device.limits.buffer_bytes)), READBACK
+            )
         for name, region in regions.items():
-            encoder.copy_buffer_to_buffer(self._memory(program, program.outputs[name].buffer), 0, self._readbacks[index], *region)
+            encoder.copy_buffer_to_buffer(
+                self._memory(program, program.outputs[name].buffer), 0, self._readbacks[index], *region
+            )
         if program.status:
             encoder.copy_buffer_to_buffer(self._status, 0, self._readbacks[index], 0, _STATUS_BYTES)
             encoder.clear_buffer(self._status)
@@ -210,7 +214,9 @@ class Runner:
 
     def _keep(self, plan: Plan) -> dict[str, Any]:
         return {
-            name: GpuArray.copy_of(self.device, self._memory(plan.program, output.buffer), output.dtype, plan.output_shapes[name])
+            name: GpuArray.copy_of(
+                self.device, self._memory(plan.program, output.buffer), output.dtype, plan.output_shapes[name]
+            )
             for name, output in plan.program.outputs.items()
         }
 
@@ -224,7 +230,9 @@ class Runner:
             results[name] = np.empty(shape, output.dtype.numpy())
         return results
 
-    def _collect(self, plan: Plan, readback: wgpu.GPUBuffer, results: dict[str, Any], done: dict[str, int], resident: bool) -> None:
+    def _collect(
+        self, plan: Plan, readback: wgpu.GPUBuffer, results: dict[str, Any], done: dict[str, int], resident: bool
+    ) -> None:
         data = np.frombuffer(readback.read_mapped(copy=False), np.uint8)
         gave_up = plan.program.status and data[0]
         for name, (offset, size) in _regions(plan, resident).items():

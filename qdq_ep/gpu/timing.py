@@ -17,7 +17,9 @@ def wait(device: Device) -> None:
     device.queue.on_submitted_work_done_sync()
 
 
-def _record(encoder: wgpu.GPUCommandEncoder, loaded: Loaded, piece: Piece, index: int, repeats: int, **how: object) -> None:
+def _record(
+    encoder: wgpu.GPUCommandEncoder, loaded: Loaded, piece: Piece, index: int, repeats: int, **how: object
+) -> None:
     compute = encoder.begin_compute_pass(**how)  # type: ignore[arg-type]
     compute.set_pipeline(loaded.pipelines[index].handle)
     compute.set_bind_group(0, loaded.groups[index])

@@ -58,7 +58,9 @@ def _check_opsets(proto: onnx.ModelProto) -> None:
     newest = onnx.defs.onnx_opset_version()
     for opset in proto.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version > newest:
-            raise ModelError(f"opset {opset.version} is newer than {newest}, the newest that onnx {onnx.__version__} has")
+            raise ModelError(
+                f"opset {opset.version} is newer than {newest}, the newest that onnx {onnx.__version__} has"
+            )
 
 
 def _map_external_data(model: ir.Model, path: Path | None) -> None:

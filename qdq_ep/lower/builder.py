@@ -102,7 +102,8 @@ class Builder:
         if same_shape(tensor.shape, shape):
             return tensor
         sizes = tuple(
-            size if hint(size) == hint(full) else 1 for size, full in zip(tensor.shape, shape[len(shape) - tensor.rank :])
+            size if hint(size) == hint(full) else 1
+            for size, full in zip(tensor.shape, shape[len(shape) - tensor.rank :])
         )
         return tensor if same_shape(sizes, tensor.shape) else self.reshape(tensor, sizes)
 

@@ -62,7 +62,9 @@ def _float_format(dtype: DataType) -> FloatFormat:
     info = ml_dtypes.finfo(dtype.numpy())
     codes = np.array([info.max, np.inf, np.nan], np.float32).astype(dtype.numpy())
     largest, infinity, nan = codes.view(f"u{codes.itemsize}").tolist()
-    return FloatFormat(info.bits, info.nmant, 1 - info.minexp, largest, infinity if np.isinf(codes[1]) else largest, nan)
+    return FloatFormat(
+        info.bits, info.nmant, 1 - info.minexp, largest, infinity if np.isinf(codes[1]) else largest, nan
+    )
 
 
 @functools.cache

@@ -51,7 +51,11 @@ class Program:
     """Dispatches with symbolic sizes, and their buffers assigned to reusable slots."""
 
     def __init__(
-        self, symbols: Symbols, dispatches: list[Dispatch], outputs: dict[str, Output], status: Buffer,
+        self,
+        symbols: Symbols,
+        dispatches: list[Dispatch],
+        outputs: dict[str, Output],
+        status: Buffer,
         limits: Limits,
     ) -> None:
         self.dispatches, self.outputs = dispatches, outputs

@@ -2,4 +2,15 @@
 
 from . import conv, elementwise, matmul, movement, normalization, pool, qlinear, quantize, reduce, resize
 
-__all__ = ["conv", "elementwise", "matmul", "movement", "normalization", "pool", "qlinear", "quantize", "reduce", "resize"]
+__all__ = [
+    "conv",
+    "elementwise",
+    "matmul",
+    "movement",
+    "normalization",
+    "pool",
+    "qlinear",
+    "quantize",
+    "reduce",
+    "resize",
+]

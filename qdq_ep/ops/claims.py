@@ -71,7 +71,9 @@ class Claims:
         return found
 
     def _check(self, node: ir.Node) -> None:
-        require(self._placement != "qdq" or is_op(node, *_LONE_OPS), "placement qdq takes only Q, DQ and BatchNormalization")
+        require(
+            self._placement != "qdq" or is_op(node, *_LONE_OPS), "placement qdq takes only Q, DQ and BatchNormalization"
+        )
         check_kernel(self._graph, node)
         for index, value in enumerate(node.inputs):
             producer = value.producer() if value else None

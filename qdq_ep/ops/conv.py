@@ -70,7 +70,9 @@ def _pack(b: Builder, w: Operand, groups: int, transposed: bool, depthwise: bool
             require(values.size == values.shape[0], "its weights are quantized along another axis than the filters")
             return values
         if transposed:
-            full = full.reshape(groups, -1, *full.shape[1:]).swapaxes(1, 2).reshape(groups * shape[1], -1, full.shape[2])
+            full = (
+                full.reshape(groups, -1, *full.shape[1:]).swapaxes(1, 2).reshape(groups * shape[1], -1, full.shape[2])
+            )
         if is_codes:
             return full.swapaxes(1, 2)
         require((full == full[:, :1, :1]).all(), "its weights are quantized along another axis than the filters")
@@ -90,7 +92,9 @@ def _emit_depthwise(shader: Shader, source: View, weights: Weights, zero: Tensor
     space = Space.along(shape, 1)
     quads = -(-weights.columns // QUAD)
     pixels = 4 if bucket(space.rows) * quads >= _DEPTHWISE_BUSY_QUADS and window.kernel[1] <= 7 else 1
-    reach = {p * window.strides[1] + tap * window.dilations[1] for p in range(pixels) for tap in range(window.kernel[1])}
+    reach = {
+        p * window.strides[1] + tap * window.dilations[1] for p in range(pixels) for tap in range(window.kernel[1])
+    }
     shader.function("left_zero", zero, space)
     shader.launch(
         library.choose("conv", form="depthwise"),
@@ -120,7 +124,9 @@ def _convolve(
     transposed = upsampling is not None
     first, second = (int(size) for size in w.codes.shape[:2])
     channels, columns = (first, second * groups) if transposed else (second * groups, first)
-    require(groups > 0 and first % groups == 0 and x.codes.shape[1] == channels > 0, "its channels do not match its weights")
+    require(
+        groups > 0 and first % groups == 0 and x.codes.shape[1] == channels > 0, "its channels do not match its weights"
+    )
     require(columns > 0 and all(map(layout.is_single, x.parameters)), "its activations have more than one scale")
     require(not bias or bias.shape == (columns,), "its bias does not match its filters")
     depthwise = groups == channels == columns > 1 and not transposed

@@ -83,7 +83,9 @@ def _pad(array: np.ndarray, axis: int, factor: int) -> np.ndarray:
 def _merge_groups(codes: np.ndarray, zero: np.ndarray, groups: int) -> tuple[np.ndarray, int]:
     """Join groups, with real zeros between them, until each starts on a whole quad of channels and of columns."""
     columns, taps, depth = codes.shape
-    joined = next((n for n in (1, 2, 4) if not (groups % n or n * depth % QUAD or n * columns // groups % QUAD)), groups)
+    joined = next(
+        (n for n in (1, 2, 4) if not (groups % n or n * depth % QUAD or n * columns // groups % QUAD)), groups
+    )
     if joined == 1:
         return codes, groups
     wide = np.empty((columns, taps, joined, depth), np.int8)
@@ -121,28 +123,43 @@ def real_values(b: Builder, sums: Tensor, axis: int, left: Operand, weights: Wei
     """From a kernel's sums of `code * (weight - its zero point)` to the op's result. `axis` holds the columns."""
     shape = (weights.columns, *[1] * (sums.rank - 1 - axis))
     zero = to_signed(b, left.zero, left.codes.dtype)
-    known_zero, known_scale = (v.item() if v is not None and v.size == 1 else None for v in map(b.known, (zero, left.scale)))
+    known_zero, known_scale = (
+        v.item() if v is not None and v.size == 1 else None for v in map(b.known, (zero, left.scale))
+    )
     known_bias = b.known(bias)
-    if known_bias is not None and known_bias.size > 1 and known_bias.shape[-len(shape) :] != (known_bias.size, *shape[1:]):
+    if (
+        known_bias is not None
+        and known_bias.size > 1
+        and known_bias.shape[-len(shape) :] != (known_bias.size, *shape[1:])
+    ):
         known_bias = None
+
+    is_integer_bias = bias is not None and bias.dtype == INT32
+    # A known integer bias joins the offsets, unless they are yet to be multiplied by the zero point.
+    known_bias = None if is_integer_bias and known_zero is None else known_bias
 
     def fold() -> list[View]:
         offsets = weights.sums * np.int32(-1 if known_zero is None else -known_zero)
+        biases = np.zeros(weights.columns, np.float32)
+        if known_bias is not None:
+            (offsets if is_integer_bias else biases)[:] += known_bias.reshape(-1)
         if weights.scale is None:
             return layout.constants(offsets.reshape(shape))
         scale = weights.scale * np.float32(1 if known_scale is None else known_scale)
-        biases = np.broadcast_to(np.float32(0) if known_bias is None else known_bias.reshape(-1), weights.columns)
-        return layout.constants(*(np.ascontiguousarray(terms).reshape(shape) for terms in (offsets, scale, biases)))
+        return layout.constants(*(terms.reshape(shape) for terms in (offsets, scale, biases)))
 
     offsets, *terms = b.remember("terms", fold)
     exact = b.apply("lib.offset_sums", INT32, sums, multiply(b, offsets, zero) if known_zero is None else offsets)
     if left.scale is None:
         return exact
     scale = multiply(b, terms[0], left.scale) if known_scale is None else terms[0]
-    return rescale(b, exact, scale, bias if known_bias is None and bias else terms[1])
+    return rescale(b, exact, scale, bias if known_bias is None else None if is_integer_bias else terms[1])
 
 
 def rescale(b: Builder, sums: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """The int32 bias of a QLinear op is part of its 32-bit sum, and wraps with it as in onnxruntime."""
+    if bias and bias.dtype == INT32:
+        sums, bias = b.apply("lib.offset_sums", INT32, sums, bias), None
     return b.apply("lib.rescale", FLOAT, sums, scale, bias or real(0), exact=False)
 
 

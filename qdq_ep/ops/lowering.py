@@ -165,7 +165,17 @@ class _Trace:
         static = {v: [None if isinstance(size, Dim) else size for size in t.shape] for v, t in tensors.items()}
         batched = frozenset() if host_outputs or b.pinned else self._batched_inputs(declared)
         program = Program(b.symbols, b.dispatches, outputs, b.status, lowering.limits)
-        return Traced(program, declared, b.pinned, host_outputs, stored, static, self._on_host, batched, b.oversize or program.oversize)
+        return Traced(
+            program,
+            declared,
+            b.pinned,
+            host_outputs,
+            stored,
+            static,
+            self._on_host,
+            batched,
+            b.oversize or program.oversize,
+        )
 
     def _batched_inputs(self, declared: dict[str, Shape]) -> frozenset[str]:
         """The batch can run in pieces if every value that depends on it keeps it as its outermost axis."""
@@ -183,7 +193,11 @@ class _Trace:
                     return frozenset()
                 if leads:
                     batched.add(value)
-                elif producer and value not in self._lowering.island.inputs and batched.intersection(self._graph.reads[producer]):
+                elif (
+                    producer
+                    and value not in self._lowering.island.inputs
+                    and batched.intersection(self._graph.reads[producer])
+                ):
                     return frozenset()
         edges = [*self._lowering.island.outputs, *(value for value in self._lowering.island.inputs if value in batched)]
         if not all(value in batched and same(self._values[value].shape[0], batch) for value in edges):
@@ -255,7 +269,11 @@ class _Trace:
     def _concrete(self, value: ir.Value) -> np.ndarray:
         array = self._array(value)
         assert value.dtype
-        return np.array([*map(int, array.flat)], value.dtype.numpy()).reshape(array.shape) if array.dtype == object else array
+        return (
+            np.array([*map(int, array.flat)], value.dtype.numpy()).reshape(array.shape)
+            if array.dtype == object
+            else array
+        )
 
     def _tensor(self, value: ir.Value) -> Tensor:
         found = self._values.get(value)
@@ -268,5 +286,7 @@ class _Trace:
         if found.dtype == object and found.size == 1:
             assert value.dtype
             self._b.symbols.entangle(found.item())
-            return replace(layout.integer(found.item()), dtype=value.dtype, shape=found.shape, strides=(0,) * found.ndim)
+            return replace(
+                layout.integer(found.item()), dtype=value.dtype, shape=found.shape, strides=(0,) * found.ndim
+            )
         return layout.constant(self._concrete(value))

@@ -92,7 +92,13 @@ def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros:
             shader,
             "matmul",
             {"form": "integer" if zeros else "weight_only" if is_weight_only else "float"},
-            {"batches": batches, "rows": rows, "quads": ceil_div(shape[-1], QUAD), "steps": ceil_div(depth, step), "depth": depth},
+            {
+                "batches": batches,
+                "rows": rows,
+                "quads": ceil_div(shape[-1], QUAD),
+                "steps": ceil_div(depth, step),
+                "depth": depth,
+            },
             2 * product(shape) * depth,
             integer=bool(zeros),
             sum_rows=bool(zeros),
@@ -139,7 +145,9 @@ def _product(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None
 
 def as_matrices(b: Builder, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     require(left.rank and right.rank, "an operand is a scalar")
-    return b.reshape(left, (1,) * (left.rank == 1) + left.shape), b.reshape(right, right.shape + (1,) * (right.rank == 1))
+    return b.reshape(left, (1,) * (left.rank == 1) + left.shape), b.reshape(
+        right, right.shape + (1,) * (right.rank == 1)
+    )
 
 
 def without_added_axes(b: Builder, result: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -191,7 +199,10 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Tensor:  # fmt: skip
     blocks = -(-K // block_size)
-    require(packed.size * 8 == N * blocks * block_size * bits and scales.size == N * blocks, "its weights do not match K and N")
+    require(
+        packed.size * 8 == N * blocks * block_size * bits and scales.size == N * blocks,
+        "its weights do not match K and N",
+    )
 
     def as_blocked_matrix() -> list[View]:
         codes = unpack_last_axis(packed.reshape(N, -1), bits, K)

@@ -168,7 +168,9 @@ def _is_before(b: Builder, shape: Shape, axis: int, limit: Size) -> Tensor:
 def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, parts[0].rank)
     others = _with(parts[0].shape, axis)
-    require(all(p.rank == parts[0].rank and _with(p.shape, axis) == others for p in parts), "its inputs differ in shape")
+    require(
+        all(p.rank == parts[0].rank and _with(p.shape, axis) == others for p in parts), "its inputs differ in shape"
+    )
     b.symbols.entangle(*(part.shape[axis] for part in parts))
     shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     parts = tuple(part for part in parts if not same(part.shape[axis], 0)) or parts[:1]

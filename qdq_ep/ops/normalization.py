@@ -29,7 +29,8 @@ def _normalize(b: Builder, x: Tensor, parameters: tuple[Tensor, ...], shape: Sha
 
         def fold() -> list:
             scale, bias, mean, variance = (
-                np.broadcast_to(values, tuple(map(int, p.shape))).astype(np.float32) for values, p in zip(known, parameters)
+                np.broadcast_to(values, tuple(map(int, p.shape))).astype(np.float32)
+                for values, p in zip(known, parameters)
             )
             with np.errstate(all="ignore"):
                 gain = scale / np.sqrt((variance + np.float32(epsilon)).astype(np.float64))

@@ -27,7 +27,9 @@ def _check(graph: Graph, node: ir.Node) -> None:
 
 
 def _pool(b: Builder, kind: str, x: Tensor, window: Window, count_padding: bool = False) -> Tensor:
-    require(all(pad < size for pad, size in zip(window.before + window.after, window.kernel * 2)), "it pads past its window")
+    require(
+        all(pad < size for pad, size in zip(window.before + window.after, window.kernel * 2)), "it pads past its window"
+    )
     source = b.operand(x)
     rows, quads = x.shape[0] * product(window.output), ceil_div(x.shape[1], QUAD)
     padded = [length + before + after for length, before, after in zip(window.input, window.before, window.after)]

@@ -8,14 +8,13 @@ import onnx_ir as ir
 from .. import dtypes
 from ..dtypes import BYTES, FLOAT
 from ..graph.graph import Graph, input_at
-from ..lower import layout
 from ..lower.builder import Builder
 from ..lower.dims import product
 from ..lower.tensor import Tensor
 from . import elementwise, movement
-from .conv import check_weights, conv, convolve
+from .conv import check_weights, convolve
 from .gemm import Operand
-from .matmul import as_matrices, general_matmul, integer_product, without_added_axes
+from .matmul import as_matrices, integer_product, without_added_axes
 from .normalization import softmax
 from .pool import average_pool
 from .quantize import dequantize, dynamic_quantize, quantize
@@ -32,16 +31,12 @@ def _wide(b: Builder, scale: Tensor) -> Tensor:
     return elementwise.cast(b, scale, to=FLOAT)
 
 
-def _bias(b: Builder, codes: Tensor | None, x_scale: Tensor, w_scale: Tensor) -> Tensor | None:
-    """An int32 bias counts in steps of the two scales' product."""
-    if codes is None:
-        return None
-    factors = [b.known(tensor) for tensor in (codes, x_scale, w_scale)]
-    if all(factor is not None for factor in factors):
-        bias, left, right = (factor.astype("float32") for factor in factors)  # type: ignore[union-attr]
-        return movement.expand(b, layout.constant(bias * (left.reshape(()) * right.reshape(-1))), codes.shape or (1,))
-    steps = elementwise.multiply(b, b.reshape(x_scale, ()), w_scale)
-    return elementwise.multiply(b, elementwise.cast(b, codes, to=FLOAT), steps)
+def _convolution_operands(b: Builder, x: Operand, w: Operand) -> tuple[Operand, Operand]:
+    """The input has one scale and zero point; the weights have one, or one for each filter."""
+    require(all(product(parameter.shape) == 1 for parameter in x.parameters), "its input has more than one scale")
+    x_scale, x_zero = (parameter and b.reshape(parameter, ()) for parameter in x[1:])
+    w_scale, w_zero = (p and b.reshape(p, (product(p.shape), *[1] * (w.codes.rank - 1))) for p in w[1:])
+    return Operand(x.codes, x_scale, x_zero), Operand(w.codes, w_scale, w_zero)
 
 
 @op("QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve)
@@ -49,24 +44,16 @@ def qlinear_conv(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
     zero: Tensor, bias: Tensor | None = None, **attributes: Any,
 ) -> Tensor:  # fmt: skip
-    weights = dequantize(b, w, *_same_length(b, w_scale, w_zero), axis=0)
-    result = conv(b, dequantize(b, x, x_scale, x_zero), weights, _bias(b, bias, x_scale, w_scale), **attributes)
-    return quantize(b, result, scale, zero)
-
-
-def _same_length(b: Builder, scale: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
-    """These ops allow one zero point beside many scales."""
-    if product(zero.shape) == 1:
-        return scale, movement.expand(b, b.reshape(zero, ()), scale.shape)
-    return movement.expand(b, scale, zero.shape), zero
+    operands = _convolution_operands(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero))
+    return quantize(b, convolve(b, *operands, bias, **attributes), scale, zero)
 
 
 @op("ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve)
 def conv_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    w_zero = w_zero and b.reshape(w_zero, (product(w_zero.shape), *[1] * (w.rank - 1)))
-    return convolve(b, Operand(x, None, x_zero and b.reshape(x_zero, ())), Operand(w, None, w_zero), None, **attributes)
+    operands = _convolution_operands(b, Operand(x, None, x_zero), Operand(w, None, w_zero))
+    return convolve(b, *operands, None, **attributes)
 
 
 def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = None) -> Tensor:
@@ -90,7 +77,9 @@ def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = No
 
 
 @op("MatMulInteger", types=BYTES, quantized=True)
-def matmul_integer(b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None) -> Tensor:
+def matmul_integer(
+    b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
+) -> Tensor:
     return _product(b, Operand(x, None, x_zero), Operand(w, None, w_zero))
 
 
@@ -125,9 +114,9 @@ def qgemm(
     bias: Tensor | None = None, scale: Tensor | None = None, zero: Tensor | None = None, *, alpha: float = 1.0,
     transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
-    operands = dequantize(b, x, x_scale, x_zero), dequantize(b, w, *_same_length(b, w_scale, w_zero), axis=1 - transB)
-    real_bias = _bias(b, bias, x_scale, w_scale)
-    result = general_matmul(b, *operands, real_bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    left, right = (movement.transpose(b, codes) if flipped else codes for codes, flipped in ((x, transA), (w, transB)))
+    x_scale = x_scale if alpha == 1 else elementwise.multiply(b, x_scale, elementwise.real(alpha))
+    result = _product(b, Operand(left, x_scale, x_zero), Operand(right, w_scale, w_zero), bias)
     return quantize(b, result, scale, zero) if scale else result
 
 

@@ -79,7 +79,14 @@ def _check_dequantize(graph: Graph, node: ir.Node) -> None:
         require(not zero.astype(np.float32).any(), "a float8 zero point must be zero")
 
 
-@op("DequantizeLinear", domains=ONNX + CONTRIB, types=_CODES | {INT32}, check=_check_dequantize, quantized=True, fuses=True)
+@op(
+    "DequantizeLinear",
+    domains=ONNX + CONTRIB,
+    types=_CODES | {INT32},
+    check=_check_dequantize,
+    quantized=True,
+    fuses=True,
+)
 def dequantize(
     b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0,

@@ -68,7 +68,9 @@ _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     "Unsqueeze": lambda x, listed=None, axes=None: np.expand_dims(x, _axes(listed, axes) or ()),
     "Squeeze": lambda x, listed=None, axes=None: np.squeeze(x, _axes(listed, axes)),
     "Reshape": lambda x, shape, **_: None if has_symbols(shape) or 0 in shape else x.reshape(sizes(shape)),
-    "Slice": lambda x, *bounds, **old: None if old or any(b is not None and has_symbols(b) for b in bounds) else _slice(x, *bounds),
+    "Slice": lambda x, *bounds, **old: (
+        None if old or any(b is not None and has_symbols(b) for b in bounds) else _slice(x, *bounds)
+    ),
 }
 
 

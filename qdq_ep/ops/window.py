@@ -64,7 +64,9 @@ def slide(
     auto_pad: str, ceil_mode: int = 0,
 ) -> Window:  # fmt: skip
     rank = len(size)
-    require(len(kernel) == rank and {len(strides), len(dilations), len(pads) / 2} <= {0, rank}, "its attributes disagree")
+    require(
+        len(kernel) == rank and {len(strides), len(dilations), len(pads) / 2} <= {0, rank}, "its attributes disagree"
+    )
     require(min((*kernel, *strides, *dilations)) > 0 and min(pads, default=0) >= 0, "an attribute is out of range")
     size, kernel, strides, dilations = (in_two_dimensions(values, 1) for values in (size, kernel, strides, dilations))
     before, after = map(list, split_pads(pads if auto_pad == "NOTSET" else ()))
@@ -74,7 +76,9 @@ def slide(
         if auto_pad.startswith("SAME"):
             require(dilations[axis] == 1, "onnxruntime does not define auto_pad SAME with dilations")
             total = (ceil_div(length, stride) - 1) * stride + reach - length
-            require(total >= 0 or reach == 1 and total == -1, "onnxruntime crops where auto_pad SAME comes out negative")
+            require(
+                total >= 0 or reach == 1 and total == -1, "onnxruntime crops where auto_pad SAME comes out negative"
+            )
             total = max(total, 0)
             before[axis] = (total + (auto_pad == "SAME_LOWER")) // 2
             after[axis] = total - before[axis]

@@ -22,7 +22,11 @@ def _work(plan: Plan) -> tuple[int, int, int]:
     """Integer operations, float operations and result elements."""
     dispatches = plan.program.dispatches
     integer = sum(plan.size(d.operations) for d in dispatches if d.integer)
-    return integer, sum(plan.size(d.operations) for d in dispatches) - integer, sum(plan.size(d.elements) for d in dispatches)
+    return (
+        integer,
+        sum(plan.size(d.operations) for d in dispatches) - integer,
+        sum(plan.size(d.elements) for d in dispatches),
+    )
 
 
 def cpu_seconds(plan: Plan, cores: int) -> float:
@@ -45,4 +49,6 @@ def require_gain(island: GpuIsland, run: Run) -> None:
         if gpu < cpu:  # only then is it worth compiling the probes
             gpu += (integer / costs.integer_operations + floating / costs.float_operations) / _KERNEL_EFFICIENCY
     if gpu >= cpu:
-        raise Declined(f"auto: its island would take about {gpu * 1e3:.2g} ms on the GPU and {cpu * 1e3:.2g} ms on the CPU")
+        raise Declined(
+            f"auto: its island would take about {gpu * 1e3:.2g} ms on the GPU and {cpu * 1e3:.2g} ms on the CPU"
+        )

@@ -105,7 +105,9 @@ class Engine:
     def cpu_island(self, island: Island) -> CpuIsland:
         with self._lock:
             if island not in self._on_cpu:
-                self._on_cpu[island] = CpuIsland(self.graph, island.nodes, island.outputs, self._options, self.settings.providers)
+                self._on_cpu[island] = CpuIsland(
+                    self.graph, island.nodes, island.outputs, self._options, self.settings.providers
+                )
             return self._on_cpu[island]
 
     def gpu_island(self, island: Island) -> GpuIsland:
@@ -134,7 +136,9 @@ class Engine:
         if not route.is_settled:
             shapes = tuple(getattr(value, "shape", None) for value in values.values())
             route = self._routes.get(shapes, route)
-        executed = [self.run_island(island, values, run_options, resident, not route.is_settled) for island in route.islands]
+        executed = [
+            self.run_island(island, values, run_options, resident, not route.is_settled) for island in route.islands
+        ]
         self.latest = route, executed
         if not route.is_settled:
             self._settle(shapes, executed)

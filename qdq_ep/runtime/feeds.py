@@ -26,7 +26,9 @@ def stated_shape(value: ir.Value) -> list[int | str | None] | None:
 
 
 def _fits(shape: tuple[int, ...], stated: list[int | str | None]) -> bool:
-    return len(shape) == len(stated) and all(want == size or not isinstance(want, int) for size, want in zip(shape, stated))
+    return len(shape) == len(stated) and all(
+        want == size or not isinstance(want, int) for size, want in zip(shape, stated)
+    )
 
 
 def _advice(shape: tuple[int, ...], stated: list[int | str | None]) -> str:
@@ -52,12 +54,16 @@ def check_value(value: ir.Value, given: Any) -> Any:
         if not given.dtype.isnative:
             given = given.astype(given.dtype.newbyteorder("="))
     if given.dtype != wanted and not (value.dtype == ir.DataType.STRING and given.dtype.kind in "OUS"):
-        raise InputError(f"input {value.name!r} has type {given.dtype.name}, but the model takes {dtypes.name(value.dtype)}")
+        raise InputError(
+            f"input {value.name!r} has type {given.dtype.name}, but the model takes {dtypes.name(value.dtype)}"
+        )
     stated = stated_shape(value)
     # onnxruntime reads an empty stated shape as any shape.
     if stated and not _fits(given.shape, stated):
         shown = ", ".join(str(size if size is not None else "?") for size in stated)
-        raise InputError(f"input {value.name!r} has shape {list(given.shape)}, but the model takes [{shown}]{_advice(given.shape, stated)}")
+        raise InputError(
+            f"input {value.name!r} has shape {list(given.shape)}, but the model takes [{shown}]{_advice(given.shape, stated)}"
+        )
     return given
 
 
@@ -65,7 +71,9 @@ def check_feed(inputs: Mapping[str, ir.Value], feed: Mapping[str, Any]) -> dict[
     for name in feed:
         if name not in inputs:
             raise unknown_name("input", name, inputs)
-    missing = [name for name, value in inputs.items() if name not in feed and not isinstance(value.type, ir.OptionalType)]
+    missing = [
+        name for name, value in inputs.items() if name not in feed and not isinstance(value.type, ir.OptionalType)
+    ]
     if missing:
         raise InputError(f"the feed lacks input {', '.join(map(repr, missing))}")
     return {value: check_value(value, feed.get(name)) for name, value in inputs.items()}

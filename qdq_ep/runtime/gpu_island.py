@@ -73,7 +73,9 @@ class GpuIsland:
         if len(self._programs) > _CACHED_PROGRAMS:
             oldest = self._programs.pop(0)
             self._plans = OrderedDict(
-                (key, found) for key, found in self._plans.items() if isinstance(found, str) or found.traced is not oldest
+                (key, found)
+                for key, found in self._plans.items()
+                if isinstance(found, str) or found.traced is not oldest
             )
         plan = traced.plan(shapes)
         assert plan
@@ -94,7 +96,10 @@ class GpuIsland:
             while rows > 1:
                 rows = -(-batch // count)
                 parts = [
-                    {name: np.asarray(x)[start : start + rows] if name in traced.batched else x for name, x in inputs.items()}
+                    {
+                        name: np.asarray(x)[start : start + rows] if name in traced.batched else x
+                        for name, x in inputs.items()
+                    }
                     for start in range(0, batch, rows)
                 ]
                 planned = [self._plan(part) for part in parts]

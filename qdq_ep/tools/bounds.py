@@ -13,10 +13,22 @@ from .units import unit_model
 
 Values = Mapping[ir.Value, np.ndarray]
 
-_SUMS = """Conv ConvTranspose MatMul Gemm AveragePool GlobalAveragePool ReduceMean ReduceSum ReduceL2 Resize Sum""".split()
+_SUMS = (
+    ["Conv", "ConvTranspose", "MatMul", "Gemm", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceL2", "Resize", "Sum"]
+)
 _OPAQUE_SUMS = ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm")
-_ACTIVATIONS = """Sigmoid Tanh Erf Log HardSigmoid HardSwish Gelu BiasGelu FastGelu QuickGelu Swish""".split()
-_ROUNDED = ("Div", "Sqrt", "Reciprocal", "Pow", "Exp", "Softmax", "LogSoftmax", "LayerNormalization", "BatchNormalization")
+_ACTIVATIONS = ["Sigmoid", "Tanh", "Erf", "Log", "HardSigmoid", "HardSwish", "Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish"]
+_ROUNDED = (
+    "Div",
+    "Sqrt",
+    "Reciprocal",
+    "Pow",
+    "Exp",
+    "Softmax",
+    "LogSoftmax",
+    "LayerNormalization",
+    "BatchNormalization",
+)
 _TIE_WINDOW = 1 / 64  # steps
 
 
@@ -24,7 +36,9 @@ def is_inexact(node: ir.Node) -> bool:
     """Whether WGSL, or the order of a sum, keeps the node from matching the oracle bit for bit."""
     if is_op(node, "Resize"):
         return attributes(node).get("mode", "nearest") != "nearest"
-    is_operator = node.op_type.startswith("QLinear") and not is_op(node, "QLinearConcat", "QLinearSigmoid", "QLinearLeakyRelu")
+    is_operator = node.op_type.startswith("QLinear") and not is_op(
+        node, "QLinearConcat", "QLinearSigmoid", "QLinearLeakyRelu"
+    )
     return is_operator or is_op(node, *_SUMS, *_OPAQUE_SUMS, *_ACTIVATIONS, *_ROUNDED)
 
 
@@ -41,7 +55,9 @@ def _on_magnitudes(graph: Graph, node: ir.Node, values: Values, negated: Sequenc
     inputs = {}
     for index, (value, array) in enumerate(zip(node.inputs, operands(graph, node, values))):
         if value:
-            inputs[value] = array if array.dtype.kind in "iu" else np.asarray(-abs(array) if index in negated else abs(array))
+            inputs[value] = (
+                array if array.dtype.kind in "iu" else np.asarray(-abs(array) if index in negated else abs(array))
+            )
     unit = Graph(unit_model(graph, [node], inputs, node.outputs[:1]))
     return np.abs(Oracle(unit)(unit.nodes, dict(zip(unit.inputs, inputs.values())), unit.outputs)[0].astype(np.float64))
 
@@ -65,7 +81,10 @@ def float_bound(graph: Graph, node: ir.Node, values: Values) -> np.ndarray:
         deviation = np.sqrt(x.var(axes, keepdims=True) + given.get("epsilon", 1e-5))
         reach = (np.abs(x) + np.abs(x).mean(axes, keepdims=True)) / deviation
         # onnxruntime may take the variance as E[x^2] - E[x]^2, which cancels as the mean grows.
-        roundings, terms = 16.0, result + np.abs(others[0]) * reach * (1 + (x.mean(axes, keepdims=True) / deviation) ** 2)
+        roundings, terms = (
+            16.0,
+            result + np.abs(others[0]) * reach * (1 + (x.mean(axes, keepdims=True) / deviation) ** 2),
+        )
     elif is_op(node, "Softmax", "Exp"):
         roundings, terms = 16.0, result * (1 + np.abs(np.log(np.maximum(result, 1e-38))))
     elif is_op(node, "LogSoftmax", *_ACTIVATIONS):

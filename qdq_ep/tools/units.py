@@ -28,7 +28,9 @@ def _is_dequantized(value: ir.Value) -> bool:
     return is_op(node, "DequantizeLinear")
 
 
-def _cut(graph: Graph, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], ends: Callable[[ir.Value], bool]) -> list[Island]:
+def _cut(
+    graph: Graph, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], ends: Callable[[ir.Value], bool]
+) -> list[Island]:
     """Islands in running order, each of which ends at one node."""
     inside = set(nodes)
     read = {value for node in nodes for value in graph.reads[node]}
@@ -62,10 +64,14 @@ def kernels(graph: Graph, island: Island, traced: Traced, fused: bool) -> list[K
     return found
 
 
-def unit_model(graph: Graph, nodes: Sequence[ir.Node], inputs: Mapping[ir.Value, Any], outputs: Sequence[ir.Value]) -> onnx.ModelProto:
+def unit_model(
+    graph: Graph, nodes: Sequence[ir.Node], inputs: Mapping[ir.Value, Any], outputs: Sequence[ir.Value]
+) -> onnx.ModelProto:
     """Some nodes as a model of their own. It takes `inputs`, typed and shaped as given; other constants are kept."""
     read = dict.fromkeys(value for node in nodes for value in graph.reads[node])
-    constants = [numpy_helper.from_array(graph.constant(v), v.name) for v in read if graph.is_constant(v) and v not in inputs]  # type: ignore[arg-type]
+    constants = [
+        numpy_helper.from_array(graph.constant(v), v.name) for v in read if graph.is_constant(v) and v not in inputs
+    ]  # type: ignore[arg-type]
     body = helper.make_graph(
         [ir.serde.serialize_node(node) for node in nodes],
         "unit",

@@ -85,7 +85,9 @@ def distance(ours: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(ours) & np.isnan(expected), 0, np.abs(left - right))
 
 
-def _allowed(graph: Graph, unit: Island, rule: str, literal: bounds.Values, ours: np.ndarray, apart: np.ndarray) -> np.ndarray:
+def _allowed(
+    graph: Graph, unit: Island, rule: str, literal: bounds.Values, ours: np.ndarray, apart: np.ndarray
+) -> np.ndarray:
     """Which of the differing elements the rule lets pass."""
     last = unit.nodes[-1]
     expected = literal[unit.outputs[0]]
@@ -102,7 +104,9 @@ def _allowed(graph: Graph, unit: Island, rule: str, literal: bounds.Values, ours
     return np.zeros(apart.shape, bool)
 
 
-def _first_bad(graph: Graph, last: ir.Node, literal: bounds.Values, ours: np.ndarray, expected: np.ndarray, bad: np.ndarray) -> BadElement:
+def _first_bad(
+    graph: Graph, last: ir.Node, literal: bounds.Values, ours: np.ndarray, expected: np.ndarray, bad: np.ndarray
+) -> BadElement:
     index = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
     context = []
     if literal and is_op(last, "QuantizeLinear", "DequantizeLinear"):
@@ -137,7 +141,9 @@ class _Judge:
     def tapped(self, values: Mapping[ir.Value, Any]) -> dict[ir.Value, Any]:
         """The island as it really runs, with every kernel's inputs and results read back."""
         edges = (v for kernel in self.kernels for v in (*kernel.whole.inputs, *kernel.whole.outputs))
-        taps = tuple(value for value in dict.fromkeys([*edges, *self.island.outputs]) if value not in self.island.inputs)
+        taps = tuple(
+            value for value in dict.fromkeys([*edges, *self.island.outputs]) if value not in self.island.inputs
+        )
         return self._run(self._open(Island(True, self.island.nodes, self.island.inputs, taps)), values)
 
     def check(self, kernel: Kernel, literal: Mapping[ir.Value, Any], ours: Mapping[ir.Value, Any]) -> list[Check]:
@@ -152,7 +158,9 @@ class _Judge:
         fused = self.judge(kernel.whole, STAGED, ours, staged, {})
         return [*checks, fused] if len(kernel.stages) > 1 or not fused.passed else checks
 
-    def judge(self, unit: Island, rule: str, ours: bounds.Values, wanted: bounds.Values, literal: bounds.Values) -> Check:
+    def judge(
+        self, unit: Island, rule: str, ours: bounds.Values, wanted: bounds.Values, literal: bounds.Values
+    ) -> Check:
         graph, last = self._graph, unit.nodes[-1]
         elements = mismatches = failures = largest = 0
         first_bad = None
@@ -164,7 +172,9 @@ class _Judge:
             elif result.tobytes() != expected.tobytes():
                 with np.errstate(all="ignore"):
                     apart = distance(result, expected)
-                    bad = (apart > 0) & ~_allowed(graph, unit, rule, literal, result, apart) if apart.any() else apart > 0
+                    bad = (
+                        (apart > 0) & ~_allowed(graph, unit, rule, literal, result, apart) if apart.any() else apart > 0
+                    )
                 mismatches, failures = mismatches + np.count_nonzero(apart), failures + np.count_nonzero(bad)
                 largest = max(largest, int(apart.max()))
                 if bad.any() and not first_bad:
@@ -173,7 +183,19 @@ class _Judge:
         main = next((node for node in work if bounds.is_inexact(node)), work[-1] if work else last)
         names = tuple(dict.fromkeys(graph.names[node] for node in unit.nodes))
         kernel = self._kernel_names.get(last, "")
-        return Check(graph.names[main], main.op_type, names, kernel, rule, elements, int(mismatches), int(failures), largest, first_bad, unit)
+        return Check(
+            graph.names[main],
+            main.op_type,
+            names,
+            kernel,
+            rule,
+            elements,
+            int(mismatches),
+            int(failures),
+            largest,
+            first_bad,
+            unit,
+        )
 
 
 def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -> Verdict:
@@ -188,7 +210,9 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
     stages = [stage for judge in judges.values() for kernel in judge.kernels for stage in kernel.stages]
     edges = (value for stage in stages for value in (*stage.inputs, *graph.reads[stage.nodes[-1]], *stage.outputs))
     wanted = [v for v in dict.fromkeys([*edges, *graph.outputs]) if v not in inputs and not graph.is_constant(v)]
-    oracle = CpuIsland(graph, graph.ancestors(wanted, lambda value: not graph.is_constant(value)), wanted, threaded=True)
+    oracle = CpuIsland(
+        graph, graph.ancestors(wanted, lambda value: not graph.is_constant(value)), wanted, threaded=True
+    )
     literal = {value: graph.constant(value) for value in graph.outputs} | inputs | dict(zip(wanted, oracle.run(inputs)))
 
     ours, checks = dict(inputs), []
@@ -197,7 +221,9 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
             tapped = judge.tapped(ours)
             engine.run_island(step.island, ours)
             # Reading everything back changes which buffers are reused, and must change nothing else.
-            whole = judge.judge(step.island, STAGED, ours, tapped, {}) if step.run and len(step.run.pieces) == 1 else None
+            whole = (
+                judge.judge(step.island, STAGED, ours, tapped, {}) if step.run and len(step.run.pieces) == 1 else None
+            )
             checks += [whole] if whole and not whole.passed else []
             ours |= tapped
         else:

@@ -17,7 +17,8 @@ _CONTRIB_RESULTS = {
     **dict.fromkeys(["DequantizeLinear", "QLinearConcat", "QLinearWhere"], (1, None)),
     **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "GatherBlockQuantized"], (2, None)),
     **dict.fromkeys(
-        ["QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearAveragePool", "MatMulNBits", "QLinearGlobalAveragePool", "Gelu", "FastGelu", "BiasGelu", "QuickGelu", "BatchNormalization"],
+        """QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool
+    MatMulNBits QLinearGlobalAveragePool Gelu FastGelu BiasGelu QuickGelu BatchNormalization""".split(),
         (0, None),
     ),
 }

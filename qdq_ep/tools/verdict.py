@@ -228,6 +228,7 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
             ours |= tapped
         else:
             engine.run_island(step.island, ours)
-    for judge, kernel in progress([(judge, kernel) for judge in judges.values() for kernel in judge.kernels]):
+    work = [(judge, kernel) for judge in judges.values() for kernel in judge.kernels]
+    for judge, kernel in progress(work):
         checks += judge.check(kernel, literal, ours)
     return Verdict(checks, literal, ours | outputs, [graph.names[node] for node in oracle.reference_nodes])

@@ -1,0 +1,62 @@
+"""From the input options to feeds."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from ..errors import InputError
+from ..graph.graph import Graph
+from ..tools.input_files import Feed, FeedFiles, read_array, retyped
+from ..tools.random_inputs import complete_feed
+from .terminal import note
+
+T = TypeVar("T")
+
+
+def _size(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(map(_size, text.split(","))) if text else ()
+
+
+def _assignments(texts: list[str] | None, form: str, parse: Callable[[str], T]) -> dict[str, T]:
+    parsed = {}
+    for text in texts or ():
+        try:
+            name, value = text.split("=", 1)
+            parsed[name] = parse(value)
+        except ValueError:
+            raise InputError(f"{text!r} does not have the form {form}") from None
+    return parsed
+
+
+class InputOptions(NamedTuple):
+    files: list[str] | None
+    path: Path | None
+    dims: list[str] | None
+    shapes: list[str] | None
+    seed: int
+
+    def feeds(self, graph: Graph) -> Sequence[Feed]:
+        if self.path:
+            if self.files or self.dims or self.shapes:
+                raise InputError("--inputs gives every input, so it cannot go with --input, --dim or --shape")
+            return FeedFiles(self.path, graph)
+        files = _assignments(self.files, "--input NAME=FILE", Path)
+        dims = _assignments(self.dims, "--dim NAME=N", _size)
+        shapes = _assignments(self.shapes, "--shape NAME=1,3,224,224", _sizes)
+        given = retyped({name: read_array(file) for name, file in files.items()}, graph.inputs)
+        feed = complete_feed(graph, given, dims, shapes, self.seed)
+        if made := [f"{name} {list(array.shape)}" for name, array in feed.items() if name not in given]:
+            note(f"Random inputs: {', '.join(made)}")
+        return [feed]
+
+    def feed(self, graph: Graph) -> Feed:
+        feeds = self.feeds(graph)
+        if len(feeds) > 1:
+            raise InputError(f"{self.path}: it holds {len(feeds)} feeds, and this command takes one")
+        return feeds[0]

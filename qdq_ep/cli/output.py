@@ -1,0 +1,57 @@
+"""Results as JSON, and files that appear whole or not at all."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+
+
+def plain(value: Any) -> Any:
+    """As JSON's types. JSON has no infinity or NaN, so those become strings that JavaScript and Python both parse."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return plain(value.item())
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(plain(value), indent=1)
+
+
+def check_destination(path: Path | None) -> None:
+    """Refuses before the work what would fail after it."""
+    if path and not path.resolve().parent.is_dir():
+        raise InputError(f"{path}: its folder does not exist")
+    if path and path.exists() and not path.is_file():
+        raise InputError(f"{path}: it is not a regular file")
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A place to write a file or a folder, which takes the name `path` once it is complete."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(prefix=".qdq-ep-", dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            yield draft
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as draft:
+        draft.write_text(text, "utf-8")

@@ -1,0 +1,118 @@
+"""Seeded inputs that a model accepts: token ids inside the vocabulary, masks that hide nothing, positive scales."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from math import prod
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from .. import dtypes
+from ..errors import InputError
+from ..graph.graph import Graph, attributes, is_op
+from ..runtime.feeds import stated_shape, unknown_name
+from .input_files import Feed
+
+_IMAGE_SIDE, _CHANNELS, _LENGTH = 224, 3, 128
+_KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand", "Transpose")
+_COPIES = 2  # a run holds an input at least twice
+
+
+def _usual_size(axis: int, rank: int) -> int:
+    if axis == 0:
+        return 1
+    return _LENGTH if rank != 4 else _CHANNELS if axis == 1 else _IMAGE_SIDE
+
+
+def _shape(value: ir.Value, dims: dict[str, int]) -> tuple[int, ...]:
+    """Adds the sizes that it chooses to `dims`, so that inputs which share a name agree."""
+    stated = stated_shape(value)
+    if stated is None:
+        raise InputError(f"input {value.name!r} has no stated shape; give it with --shape or --input")
+    sizes = []
+    for axis, size in enumerate(stated):
+        usual = _usual_size(axis, len(stated))
+        sizes.append(usual if size is None else dims.setdefault(size, usual) if isinstance(size, str) else size)
+    return tuple(sizes)
+
+
+def _index_limit(graph: Graph, value: ir.Value) -> int:
+    """The fewest rows of the tables that it indexes. With no table, 0 and 1 are the values most likely to be valid."""
+    limits, pending = [], [value]
+    while pending:
+        index = pending.pop()
+        for node in graph.users.get(index, ()):
+            first = node.inputs[0] if node.inputs else None
+            if is_op(node, *_KEEP_VALUES) and first is index:
+                pending.append(node.outputs[0])
+            elif is_op(node, "Gather", "GatherBlockQuantized") and node.inputs[1] is index and first and first.shape:
+                limits.append(first.shape[attributes(node).get("axis", 0)])
+    return min((limit for limit in limits if isinstance(limit, int)), default=2)
+
+
+def _is_scale(graph: Graph, value: ir.Value) -> bool:
+    users = graph.users.get(value, ())
+    return any(is_op(node, "QuantizeLinear", "DequantizeLinear") and node.inputs[1] is value for node in users)
+
+
+def _values(graph: Graph, value: ir.Value, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    name, dtype = str(value.name).lower(), value.dtype
+    assert dtype
+    if "mask" in name:
+        return np.ones(shape, dtype.numpy())
+    if "token_type" in name or "segment" in name:
+        return np.zeros(shape, dtype.numpy())
+    if dtype in dtypes.QUANTIZED_INTEGERS:
+        limits = ml_dtypes.iinfo(dtype.numpy())
+        return rng.integers(int(limits.min), int(limits.max) + 1, shape, np.int32)
+    if dtype == dtypes.BOOL or dtype.is_integer():
+        return rng.integers(0, _index_limit(graph, value), shape)
+    return rng.uniform(0.01, 0.1, shape) if _is_scale(graph, value) else rng.standard_normal(shape, np.float32)
+
+
+def _machine_bytes() -> int:
+    """Windows never promises memory that it lacks, so the allocation itself tells there."""
+    return sys.maxsize if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _generate(graph: Graph, value: ir.Value, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING):
+        raise InputError(f"input {value.name!r} is not a tensor of numbers, so it cannot be made at random")
+    dtype = value.type.dtype.numpy()
+    nbytes = prod(shape) * dtype.itemsize
+    too_large = InputError(
+        f"input {value.name!r} of shape {list(shape)} takes {nbytes // 2**20:,} MiB, too much for this machine's memory"
+    )
+    if _COPIES * prod(shape) * max(dtype.itemsize, 4) > _machine_bytes():
+        raise too_large
+    try:
+        return np.asarray(_values(graph, value, shape, rng)).astype(dtype, copy=False)
+    except MemoryError:
+        raise too_large from None
+
+
+def complete_feed(
+    graph: Graph,
+    given: Mapping[str, np.ndarray] = {},
+    dims: Mapping[str, int] = {},
+    shapes: Mapping[str, Sequence[int]] = {},
+    seed: int = 0,
+) -> Feed:
+    """`given`, and random data for each other input. `dims` sizes symbolic dimensions, and `shapes` whole inputs."""
+    inputs = {str(value.name): value for value in graph.inputs}
+    stated = {name: stated_shape(value) or [] for name, value in inputs.items()}
+    symbols = dict.fromkeys(size for shape in stated.values() for size in shape if isinstance(size, str))
+    for kind, names, known in (("dimension", dims, symbols), ("input", shapes, inputs)):
+        for name in names:
+            if name not in known:
+                raise unknown_name(kind, name, known)
+
+    fixed = {**shapes, **{name: array.shape for name, array in given.items() if name in inputs}}
+    sizes = {s: size for name in fixed for s, size in zip(stated[name], fixed[name]) if isinstance(s, str)} | {**dims}
+    rng, feed = np.random.default_rng(seed), dict(given)
+    for name, value in inputs.items():
+        if name not in feed:
+            feed[name] = _generate(graph, value, tuple(shapes[name]) if name in shapes else _shape(value, sizes), rng)
+    return feed

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from qdq_ep.gpu.adapters import find_adapter, open_device
+
 
 @pytest.fixture(scope="session")
 def shared():
@@ -11,3 +13,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"no shared test data in {folder}; set QDQ_EP_SHARED")
     return folder
+
+
+@pytest.fixture
+def small_bindings(monkeypatch):
+    """The adapter as if it could bind only 64 KiB."""
+    device = open_device(find_adapter())
+    monkeypatch.setattr(device, "limits", device.limits._replace(binding_bytes=64 << 10))

@@ -36,6 +36,7 @@ def needs_reference(graph: Graph, node: ir.Node) -> bool:
         or dtypes.division_type(graph.opset, scale, given.get("precision", 0)) != dtypes.FLOAT
         or (codes in dtypes.MINIFLOATS and not given.get("saturate", 1))
         or (blocked and (x != dtypes.FLOAT or codes.bitwidth < 8))
+        or codes.bitwidth == 2
     )
 
 

@@ -94,13 +94,23 @@ def locate(view: View, space: Space) -> Address:
 
 
 def span(address: Address, first: int, last: int) -> tuple[int, int]:
-    """Bounds on the elements read while `col` goes from `first` to `last`, in a space with no rows."""
-    low = high = hint(address.offset)
-    for _, divisor, extent, block, stride in address.terms:
-        start, stop = first // hint(divisor), last // hint(divisor)
-        if extent is not None:
-            size = hint(extent)
-            start, stop = (start % size, stop % size) if start // size == stop // size else (0, size - 1)
-        ends = start // block * hint(stride), stop // block * hint(stride)
-        low, high = low + min(ends), high + max(ends)
-    return low, high
+    """The lowest and highest element read while `col` goes from `first` to `last`, in a space with no rows."""
+    extremes = _extremes(address.terms, first, last)
+    return hint(address.offset) + min(extremes), hint(address.offset) + max(extremes)
+
+
+def _extremes(terms: tuple[Term, ...], first: int, last: int) -> list[int]:
+    """Under the outermost term, a range is a ragged start, whole steps, and a ragged end."""
+    if not terms:
+        return [0]
+    _, divisor, extent, block, stride = terms[-1]
+    divisor = hint(divisor)
+    start, stop = first // divisor, last // divisor
+    steps = {start, min(start + 1, stop), max(stop - 1, start), stop}
+    if extent is not None and (wrap := stop - stop % hint(extent)) > start:
+        steps |= {wrap - 1, wrap}
+    return [
+        (step if extent is None else step % hint(extent)) // block * hint(stride) + inner
+        for step in steps
+        for inner in _extremes(terms[:-1], max(first - step * divisor, 0), min(last - step * divisor, divisor - 1))
+    ]

@@ -64,7 +64,7 @@ class Shader:
         """With `columns`, a buffer that is too large is bound only where those columns read it."""
         self._status, self._binding_bytes, self._columns = status, binding_bytes, columns
         self._bindings: dict[tuple[Binding, str], str] = {}
-        self._uniforms: list[Size] = [0]
+        self._uniforms: list[Size] = []
         self._fields: dict[str, str] = {}
         self._functions: list[Function] = []
         self._packages: dict[str, None] = {}
@@ -208,7 +208,7 @@ class Shader:
             variant.kernel,
             source,
             tuple(binding for binding, _ in self._bindings),
-            tuple(self._uniforms),
+            tuple(self._uniforms) or (0,),  # a WGSL struct cannot be empty
             workgroups,
             tuple(origin for origin in self._origins if origin is not None),
             operations,

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 from ..lower.program import Limits
 
+_BUSY_THREADS = 40_000  # enough to hide the latency of memory
+_STAGED_RESULTS = 180_000  # quads; from here on, tiles large enough to share loads still fill the GPU
+_LONG_DEPTH = 8  # steps for one thread
+
 
 class Tile(NamedTuple):
     """The fields of `tile` in lib/gemm.wgsl.jinja."""
@@ -23,7 +27,46 @@ class Tile(NamedTuple):
         return 16 * (staged + (self.split * rows * quads if self.split > 1 else 0))
 
 
+def _direct(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    """For few results, or little depth. Threads divide the depth until there are enough, each with little to do."""
+    own_rows = 1 if rows == 1 else 2 if rows <= 16 else 4
+    threads = batches * -(-rows // own_rows) * quads
+    split = 1
+    while 2 * split <= min(steps, 64 if rows == 1 else 32) and (
+        threads * split < _BUSY_THREADS or (steps > _LONG_DEPTH * split and threads * split < 3 * _BUSY_THREADS)
+    ):
+        split *= 2
+    quad_threads = 4 if split >= 32 or (split == 1 and -quads % 8 >= 4) else 8
+    row_threads = 1 if rows == 1 else max(2, 128 // (quad_threads * split))
+    return Tile(False, own_rows, 1, row_threads, quad_threads, split, 2 if 2 * split <= steps and split <= 8 else 1)
+
+
+def _for_packed(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    results = batches * rows * quads
+    if steps <= 2 or rows < 32 or results < _STAGED_RESULTS * (2 if steps >= 128 else 1):
+        return _direct(batches, rows, quads, steps)
+    threads = (16, 8) if -quads % 16 >= 8 else (8, 16)
+    return Tile(True, 8 if results >= 4 * _STAGED_RESULTS else 4, 1, *threads, 1, 4)
+
+
+def _for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    """Operands that are computed as they are loaded are shared early, and by many rows."""
+    results = batches * rows * quads
+    depth = min(4, 1 << (steps - 1).bit_length())
+    if rows < 32 or (results < _STAGED_RESULTS // 4 and steps >= 16):
+        tile = _direct(batches, rows, quads, steps)
+        return Tile(False, 8, 1, 1, 8, 16, 1) if rows >= 64 and steps >= 64 else tile
+    if results < _STAGED_RESULTS // 2 and steps >= 8:
+        return Tile(True, 4, 1, 8, 8, 2, 4)
+    if results >= 4 * _STAGED_RESULTS and rows >= 96 and quads >= 16:
+        return Tile(True, 8, 2, 16, 8, 1, min(depth, 2))
+    return Tile(True, 4, 1, 16, 8, 1, depth)
+
+
 def choose_tile(batches: int, rows: int, quads: int, steps: int, form: str, limits: Limits) -> Tile:
-    if batches * rows * quads >= 1 << 17:
-        return Tile(True, 8, 1, 16, 16, 1, 4)
-    return Tile(False, 4, 1, 2, 8, 16 if steps >= 16 else 2, 1)
+    """The thresholds come from timing about thirty tiles on each of 125 shapes, on an H100."""
+    choose = _for_expressions if form in ("weight_only", "integer", "float") else _for_packed
+    tile = choose(batches, rows, quads, steps)
+    while tile.workgroup_bytes > limits.workgroup_bytes:
+        tile = tile._replace(split=tile.split // 2) if tile.split > 1 else tile._replace(steps=tile.steps // 2)
+    return tile

@@ -17,6 +17,14 @@ class AdapterError(QdqError, RuntimeError):
     """The adapter that was asked for does not exist, or cannot be used from this process."""
 
 
+class ClosedError(QdqError, RuntimeError):
+    """The session was used after `close()`."""
+
+
+class OperandError(QdqError, TypeError):
+    """A call to the WebNN builder breaks WebNN's rules."""
+
+
 class FallbackWarning(UserWarning):
     """Work that was meant for the GPU runs on the CPU."""
 

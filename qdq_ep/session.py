@@ -1,42 +1,112 @@
-"""InferenceSession."""
+"""InferenceSession: onnxruntime's class of this name, with the quantized work on the GPU."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, Self
 
 import onnxruntime
 
-from .graph.graph import Graph
-from .graph.load import ModelSource
+from .binding import IOBinding, OrtValue
+from .cpu.ort import OrtError, save_optimized
+from .errors import InputError, ModelError, first_line
+from .gpu.adapters import list_adapters
+from .graph.declared import ModelMetadata, NodeArg
+from .graph.graph import Graph, overridable
+from .graph.load import Loaded, ModelSource, read
 from .runtime.engine import Engine, Settings
 from .runtime.explain import NodeRecord, explain
 from .runtime.feeds import unknown_name
+from .runtime.profiling import Profiler
+from .runtime.providers import PROVIDER, ProviderOptions, Providers, split_providers
+
+_KEPT_OVERRIDES = 8  # each set of overridden initializers has its own engine, with its own copy of the weights
+_ASYNC_THREADS = 4
+
+
+def get_available_providers() -> list[str]:
+    return [PROVIDER] * bool(list_adapters()) + onnxruntime.get_available_providers()
 
 
 class InferenceSession:
-    """Runs a model as onnxruntime's class of this name does, with its quantized work on the GPU."""
+    """Runs a model as onnxruntime's class of this name does. Any number of threads may share one."""
 
     def __init__(
         self,
         path_or_bytes: ModelSource,
         sess_options: onnxruntime.SessionOptions | None = None,
-        providers: Sequence[Any] | None = None,
-        placement: str = "auto",
+        providers: Providers | None = None,
+        placement: str | ProviderOptions | None = "auto",
         adapter: int | str | None = None,
+        *,
+        provider_options: ProviderOptions | None = None,
+        disabled_optimizers: Collection[str] | None = None,
+        enable_fallback: bool = True,
     ) -> None:
+        """`providers` serve the CPU islands, and do not keep work off the GPU."""
+        if not isinstance(placement, str):  # onnxruntime's fourth argument
+            provider_options = provider_options if placement is None else placement
+            placement = "auto"
         self._source = path_or_bytes
-        self._settings = Settings(placement, adapter, sess_options)
-        self.engine = self._default = Engine(Graph(path_or_bytes), self._settings)
-        self._overridable = frozenset(str(value.name) for value in self.engine.graph.overridable)
-        self._engines = {frozenset[str](): self.engine}
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._settings = Settings(
+            placement, adapter, sess_options, disabled_optimizers=disabled_optimizers or (), fallback=enable_fallback
+        )
+        if sess_options and sess_options.enable_profiling:
+            self._settings.profiler = Profiler(sess_options.profile_file_prefix)
+        self._lock = threading.Lock()
+        self._workers = ThreadPoolExecutor(_ASYNC_THREADS, "qdq_ep.run_async")
+        self._open(providers, provider_options)
+        if sess_options and sess_options.optimized_model_filepath:
+            try:
+                save_optimized(path_or_bytes, sess_options, self._settings.providers)
+            except OrtError as error:
+                raise ModelError(f"{self.engine.graph.label}: the optimized model cannot be saved: {error}") from error
+
+    def _open(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
+        own, others = split_providers(providers, provider_options)
+        settings, loaded = replace(self._settings, providers=list(others.items()), **own), read(self._source)
+        self._overridable = frozenset(str(value.name) for value in overridable(loaded.model))
+        # A graph edits its model, so overrides need one as it was read. The copies share their tensors.
+        self._unedited = loaded if self._overridable else None
+        self.engine = self._default = Engine(Graph(_copy(loaded) if self._unedited else loaded), settings)
+        self._settings = settings
+        self._overriding: dict[frozenset[str], Engine] = {}
         self._outputs = {str(value.name): index for index, value in enumerate(self.engine.graph.outputs)}
+
+    def _engines(self) -> list[Engine]:
+        return [self._default, *self._overriding.values()]
 
     def engine_for(self, feed: Mapping[str, Any]) -> Engine:
         """Initializers are folded and packed as constants, so a feed that overrides some needs its own engine."""
-        overridden = self._overridable.intersection(feed)
-        if overridden not in self._engines:
-            self._engines[overridden] = Engine(Graph(self._source, overridden), self._settings)
-        self.engine = self._engines[overridden]
-        return self.engine
+        engine = self._default
+        if self._unedited and isinstance(feed, Mapping) and (names := self._overridable.intersection(feed)):
+            engine.check_usable()
+            with self._lock:
+                if names not in self._overriding:
+                    self._overriding[names] = Engine(Graph(_copy(self._unedited), names), self._settings)
+                engine = self._overriding[names]
+                if len(self._overriding) > _KEPT_OVERRIDES:
+                    del self._overriding[next(iter(self._overriding))]
+        self.engine = engine
+        return engine
+
+    def _run(
+        self,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        run_options: onnxruntime.RunOptions | None,
+        resident: bool,
+    ) -> list[Any]:
+        if isinstance(names, str):
+            raise InputError(f"output_names is a list, such as [{names!r}]")
+        for name in names or ():
+            if name not in self._outputs:
+                raise unknown_name("output", name, self._outputs)
+        results = self.engine_for(feed).run(feed, run_options, resident)
+        return [results[self._outputs[name]] for name in names] if names else results
 
     def run(
         self,
@@ -44,12 +114,113 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: onnxruntime.RunOptions | None = None,
     ) -> list[Any]:
-        for name in output_names or ():
-            if name not in self._outputs:
-                raise unknown_name("output", name, self._outputs)
-        results = self.engine_for(input_feed).run(input_feed, run_options)
-        return [results[self._outputs[name]] for name in output_names] if output_names else results
+        """The named outputs, or all. They belong to the caller: no later run changes them."""
+        return self._run(output_names, input_feed, run_options, False)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> None:
+        """Runs on another thread, then calls `callback(outputs, user_data, error)`. `error` is empty on success."""
+
+        def report(future: Future) -> None:
+            error = future.exception()
+            callback([] if error else future.result(), user_data, first_line(error) if error else "")
+
+        self._default.check_usable()
+        self._workers.submit(self.run, output_names, dict(input_feed), run_options).add_done_callback(report)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return [OrtValue(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: onnxruntime.RunOptions | None = None) -> None:
+        if iobinding.session is not self:
+            raise InputError("the IOBinding belongs to another session")
+        iobinding.run(lambda names, feed, resident: self._run(names, feed, run_options, resident))
 
     def explain(self) -> list[NodeRecord]:
         """A record for each node of the model as given, for the latest run."""
         return explain(self.engine)
+
+    def get_inputs(self) -> list[NodeArg]:
+        graph = self._default.graph
+        return [*map(graph.declared.node_arg, graph.inputs)]
+
+    def get_outputs(self) -> list[NodeArg]:
+        graph = self._default.graph
+        return [*map(graph.declared.node_arg, graph.outputs)]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        graph = self._default.graph
+        return [*map(graph.declared.node_arg, graph.overridable)]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._default.graph.declared.metadata
+
+    def get_session_options(self) -> onnxruntime.SessionOptions:
+        return self._default.options
+
+    def get_providers(self) -> list[str]:
+        return list(self.get_provider_options())
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        own = {"placement": self._settings.placement, "adapter": str(self._default.adapter)}
+        return ({PROVIDER: own} if self._default.device else {}) | dict(self._settings.providers)
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
+    ) -> None:
+        """Opens the model again."""
+        self._default.check_usable()
+        with self._lock:
+            self._open(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """From now on a failure of the GPU raises AdapterError, in place of moving the work to the CPU."""
+        self._settings.fallback = False
+
+    def enable_fallback(self) -> None:
+        self._settings.fallback = True
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._settings.profiler.start_ns if self._settings.profiler else 0
+
+    def end_profiling(self) -> str:
+        """The path of the Chrome trace; empty unless the options enabled profiling."""
+        profiler, self._settings.profiler = self._settings.profiler, None
+        islands = [island for engine in self._engines() for island in engine.cpu_islands]
+        return profiler.write(session for island in islands for session in island.ort_sessions) if profiler else ""
+
+    def trim(self) -> None:
+        """Free the activations on the GPU, and keep the weights."""
+        for engine in self._engines():
+            engine.trim()
+
+    def close(self) -> None:
+        """Free the GPU's memory and onnxruntime's sessions. Outputs stay valid, those on the GPU too."""
+        self.end_profiling()
+        for engine in self._engines():
+            engine.close()
+        self._workers.shutdown(wait=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _copy(loaded: Loaded) -> Loaded:
+    return loaded._replace(model=loaded.model.clone())

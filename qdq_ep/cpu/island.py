@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,12 @@ _PROTOBUF_BUDGET = 1 << 30  # bytes of constants in one message; the rest are fe
 _FEW_NODES = 8  # below this, a literal session is not worth a thread pool
 
 
-def _input_info(value: ir.Value, example: Any) -> onnx.ValueInfoProto:
+def _input_info(graph: Graph, value: ir.Value, example: Any, literal: bool) -> onnx.ValueInfoProto:
     name = str(value.name)
-    if value.is_graph_input() and value.type:
-        return ir.serde.serialize_value(value)
+    if value.is_graph_input() and (stated := graph.declared.type_of(value)).WhichOneof("value"):
+        if literal and stated.HasField("tensor_type"):  # the oracle also fills tables, from inputs of other shapes
+            stated.tensor_type.ClearField("shape")
+        return helper.make_value_info(name, stated)
     if value.type and not isinstance(value.type, ir.TensorType):
         return helper.make_value_info(name, ir.serde.serialize_type(value.type))
     # Only the rank is passed on: onnx's inference and onnxruntime disagree on some sizes.
@@ -60,7 +62,7 @@ class _OrtNodes:
                 else:
                     budget -= array.nbytes
                     initializers.append(numpy_helper.from_array(array, value.name))
-        infos = [_input_info(value, examples.get(value)) for value in self.inputs]
+        infos = [_input_info(graph, value, examples.get(value), literal) for value in self.inputs]
         infos += [helper.make_tensor_value_info(name, dtypes.of(a.dtype), a.shape) for name, a in self._fed.items()]
         protos = [proto for node in nodes for proto in node_protos(graph, node, literal)]
         outputs = [onnx.ValueInfoProto(name=value.name) for value in self.outputs]
@@ -68,17 +70,18 @@ class _OrtNodes:
 
         options = owner.options or ort.literal_options(1 if len(nodes) < _FEW_NODES and not owner.threaded else 0)
         opsets = {"": 15, **graph.model.opset_imports}
+        settings = options, owner.providers, owner.disabled_optimizers
         try:
-            self.session = ort.OrtSession(ort.make_model(body, opsets), options, owner.providers)
+            self.session = ort.OrtSession(ort.make_model(body, opsets), *settings)
         except ort.OrtError:
             older = ort.newest_opset()
             if graph.opset <= older or not all(_is_unchanged_since(graph, node, older) for node in nodes):
                 raise
-            self.session = ort.OrtSession(ort.make_model(body, opsets | {"": older}), options, owner.providers)
-        self._names = [str(value.name) for value in self.inputs]
+            self.session = ort.OrtSession(ort.make_model(body, opsets | {"": older}), *settings)
+        self._named = [(str(value.name), value) for value in self.inputs]
 
     def run(self, values: Mapping[ir.Value, Any], run_options: onnxruntime.RunOptions | None) -> list[Any]:
-        return self.session.run(dict(zip(self._names, map(values.get, self.inputs)), **self._fed), run_options)
+        return self.session.run({name: values[value] for name, value in self._named} | self._fed, run_options)
 
 
 def _is_unchanged_since(graph: Graph, node: ir.Node, opset: int) -> bool:
@@ -96,10 +99,12 @@ class CpuIsland:
         options: onnxruntime.SessionOptions | None = None,
         providers: Sequence[Any] = (),
         threaded: bool = False,
+        disabled_optimizers: Collection[str] = (),
     ) -> None:
         """Without options this is the oracle: the literal graph, with no optimization."""
         self.graph, self.nodes, self.outputs, self.members = graph, list(nodes), list(outputs), set(nodes)
         self.options, self.providers, self.threaded = options, providers, threaded
+        self.disabled_optimizers = disabled_optimizers
         self._segments: list[_OrtNodes | ReferenceNode] | None = None
         self._lock = threading.Lock()
 
@@ -110,7 +115,11 @@ class CpuIsland:
 
     @property
     def sessions(self) -> list[onnxruntime.InferenceSession]:
-        return [segment.session.session for segment in self._segments or () if isinstance(segment, _OrtNodes)]
+        return [wrapper.session for wrapper in self.ort_sessions]
+
+    @property
+    def ort_sessions(self) -> list[ort.OrtSession]:
+        return [segment.session for segment in self._segments or () if isinstance(segment, _OrtNodes)]
 
     def prepare(self, examples: Mapping[ir.Value, Any]) -> None:
         """Open the sessions, unless that must wait for a value to tell an input's type."""
@@ -155,7 +164,8 @@ class CpuIsland:
 
     def _run_reference(self, segment: ReferenceNode, values: Mapping[ir.Value, Any]) -> list[Any]:
         try:
-            return segment.run(values)
+            # onnx.reference may give a view of an input, or a scalar where onnxruntime takes only an array.
+            return [np.array(x) if isinstance(x, np.ndarray | np.generic) else x for x in segment.run(values)]
         except (ValueError, TypeError, RuntimeError, IndexError, AssertionError) as error:
             name = self.graph.names[segment.node]
             raise InputError(f"{self.graph.label}: node {name!r}: {first_line(error.__cause__ or error)}") from error

@@ -10,14 +10,16 @@ from dataclasses import dataclass, field
 
 import wgpu
 
-from ..errors import AdapterError
-from .device import Device
+from ..errors import AdapterError, GpuFault
+from .device import Device, gpu_faults
 
 ADAPTER_VARIABLE = "QDQ_EP_ADAPTER"
 BASELINE_VARIABLE = "QDQ_EP_BASELINE"
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _lock = threading.Lock()
+_process: int | None = None
+_devices: dict[tuple["Adapter", bool], Device] = {}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def _runtime_directory() -> Iterator[None]:
 
 
 @functools.cache
-def _enumerate() -> tuple[int, list[Adapter]]:
+def _enumerate() -> list[Adapter]:
     with _runtime_directory():
         handles = wgpu.gpu.enumerate_adapters_sync()
     handles.sort(
@@ -61,7 +63,7 @@ def _enumerate() -> tuple[int, list[Adapter]]:
             _KINDS.index(h.info["adapter_type"]),
         )
     )
-    adapters = [
+    return [
         Adapter(
             index,
             handle.info["device"],
@@ -73,15 +75,15 @@ def _enumerate() -> tuple[int, list[Adapter]]:
         )
         for index, handle in enumerate(handles)
     ]
-    return os.getpid(), adapters
 
 
 def list_adapters() -> list[Adapter]:
     """Best first."""
+    global _process
+    _process = _process or os.getpid()
+    check_process(_process)  # before the lock, which a fork may have copied while it was held
     with _lock:
-        process, adapters = _enumerate()
-    check_process(process)
-    return adapters
+        return _enumerate()
 
 
 def check_process(process: int) -> None:
@@ -103,11 +105,19 @@ def find_adapter(wanted: int | str | None = None) -> Adapter | None:
     raise AdapterError(f"no adapter matches {wanted!r}; the adapters are {known}")
 
 
-@functools.cache
-def _open(adapter: Adapter, baseline: bool) -> Device:
-    return Device(adapter.handle, baseline)
+def _is_lost(device: Device) -> bool:
+    """wgpu-py does not report a loss, but a lost device refuses to make a buffer."""
+    try:
+        with device.exclusive, gpu_faults():
+            device.buffer(0)
+    except GpuFault:
+        return True
+    return False
 
 
 def open_device(adapter: Adapter) -> Device:
+    key = adapter, bool(os.environ.get(BASELINE_VARIABLE))
     with _lock:
-        return _open(adapter, bool(os.environ.get(BASELINE_VARIABLE)))
+        if key not in _devices or _is_lost(_devices[key]):
+            _devices[key] = Device(adapter.handle, key[1])
+        return _devices[key]

@@ -8,6 +8,7 @@ import wgpu
 from onnx_ir import DataType
 
 from .. import dtypes
+from ..errors import AdapterError, GpuFault
 from ..lower import layout
 from .adapters import check_process
 from .device import Device, gpu_faults, padded
@@ -56,7 +57,10 @@ class GpuArray:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         check_process(self.device.process)
-        with self.device.exclusive, gpu_faults():
-            data = np.frombuffer(self.device.queue.read_buffer(self._buffer), np.uint8)
+        try:
+            with self.device.exclusive, gpu_faults():
+                data = np.frombuffer(self.device.queue.read_buffer(self._buffer), np.uint8)
+        except GpuFault as fault:
+            raise AdapterError(f"a value that lay on the GPU cannot be read back: {fault}") from fault
         values = dtypes.from_storage(data, self.element_type, prod(self.shape))
         return np.array(values.reshape(self.shape), dtype or self.dtype)

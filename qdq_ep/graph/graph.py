@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ..errors import ModelError, first_line
-from .load import ModelSource, describe, load
+from .load import Loaded, ModelSource, read
+from .scales import misfit
 from .types import infer_types
 
 # Runs nodes literally on the CPU: (nodes, values of their inputs, values wanted) -> their arrays.
@@ -43,6 +44,11 @@ def attributes(node: ir.Node) -> dict[str, Any]:
     }
 
 
+def overridable(model: ir.Model) -> list[ir.Value]:
+    """Before IR version 4 every initializer had to be listed as an input, so that says nothing."""
+    return [value for value in model.graph.inputs if value.const_value is not None and model.ir_version >= 4]
+
+
 def _reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and the outer values that its subgraphs capture."""
     values = [value for value in node.inputs if value is not None]
@@ -56,14 +62,15 @@ def _reads(node: ir.Node) -> list[ir.Value]:
 
 
 class Graph:
-    def __init__(self, source: ModelSource, overridden: Collection[str] = ()) -> None:
+    def __init__(self, source: ModelSource | Loaded, overridden: Collection[str] = ()) -> None:
         """An initializer that is also an input is a constant, unless it is named in `overridden`."""
-        self.label = describe(source)
-        self.model = load(source)
+        self.label, self.model, self.declared = source if isinstance(source, Loaded) else read(source)
         graph = self.model.graph
         self.given = self._inline_functions()
         self.names = {node: given.name for given in self.given for node in given.nodes}
-        self.overridable = [value for value in graph.inputs if value.const_value is not None]
+        for node, name in self.names.items():
+            node.name = node.name or name  # for onnxruntime's errors and profiles
+        self.overridable = overridable(self.model)
         self.inputs = [value for value in graph.inputs if value.const_value is None or value.name in overridden]
         self.outputs = list(graph.outputs)
         self._constants: dict[ir.Value, np.ndarray | ir.TensorProtocol] = {
@@ -80,13 +87,16 @@ class Graph:
                 self.users[value].append(node)
         self.folded: set[ir.Node] = set()
         for node in self.nodes:
-            if is_op(node, "Constant") and "sparse_value" not in node.attributes:
+            if is_op(node, "Constant"):
                 value = node.outputs[0]
                 tensor = value.const_value = ir.convenience.get_const_tensor(value, propagate_shape_type=True)
                 assert tensor is not None
                 self._constants[value] = tensor
                 self.folded.add(node)
         self.invalid = infer_types(self.model, self.reads)
+        for node in self.nodes:
+            if is_op(node, "QuantizeLinear", "DequantizeLinear") and (fault := misfit(node)):
+                raise ModelError(f"{self.label}: node {self.names[node]!r}: {fault}")
 
     @property
     def opset(self) -> int:

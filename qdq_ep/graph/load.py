@@ -1,60 +1,79 @@
 """From a file or bytes to a checked model in memory."""
 
+import copy
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx import numpy_helper
 
 from ..errors import ModelError, first_line
+from .declared import Declared, has_map
 
 ModelSource = str | os.PathLike | bytes | onnx.ModelProto
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_FORMAT = b"ORTM"
 
 
 def describe(source: ModelSource) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "the model"
 
 
+class Loaded(NamedTuple):
+    label: str
+    model: ir.Model
+    declared: Declared
+
+
 def load(source: ModelSource) -> ir.Model:
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    return read(source).model
+
+
+def read(source: ModelSource) -> Loaded:
+    path, label = Path(source) if isinstance(source, str | os.PathLike) else None, describe(source)
     try:
-        proto = source if isinstance(source, onnx.ModelProto) else _parse(path.read_bytes() if path else source)
-        _check_opsets(proto)
+        proto = copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else _parse(path or source)
+        _check_header(proto)
+        declared = Declared.of(proto)
+        _simplify(proto)
         model = ir.serde.deserialize_model(proto)
         _map_external_data(model, path)
     except OSError as error:
-        raise ModelError(f"{describe(source)}: {error.strerror}") from error
-    except ir.serde.SerdeError as error:
+        raise ModelError(f"{label}: {error.strerror}") from error
+    except ModelError as error:
+        raise ModelError(f"{label}: {error}") from None
+    except (ir.serde.SerdeError, ValueError, IndexError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError(f"{describe(source)}: not a valid ONNX graph: {first_line(cause)}") from error
-    except ModelError as error:
-        raise ModelError(f"{describe(source)}: {error}") from None
-    return model
+        raise ModelError(f"{label}: not a valid ONNX graph: {first_line(cause)}") from error
+    return Loaded(label, model, declared)
 
 
-def _parse(data: object) -> onnx.ModelProto:
+def _parse(source: object) -> onnx.ModelProto:
+    data = source.read_bytes() if isinstance(source, Path) else source
     if not isinstance(data, bytes):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(data).__name__}")
     if not data:
         raise ModelError("the file is empty")
     if data.startswith(_LFS_POINTER):
         raise ModelError("this is a Git LFS pointer, not the model; run `git lfs pull`")
+    if data[4:8] == _ORT_FORMAT:
+        raise ModelError("this is onnxruntime's .ort format; give the .onnx file that it was made from")
     try:
-        proto = onnx.load_model_from_string(data)
+        return onnx.load_model_from_string(data)
     except DecodeError:
         raise ModelError("not an ONNX model, or cut short") from None
+
+
+def _check_header(proto: onnx.ModelProto) -> None:
     if not proto.HasField("graph") or not proto.opset_import:
         raise ModelError("not an ONNX model, or cut short: it has no graph or no opset")
-    return proto
-
-
-def _check_opsets(proto: onnx.ModelProto) -> None:
     newest = onnx.defs.onnx_opset_version()
     for opset in proto.opset_import:
         if opset.domain in ("", "ai.onnx") and opset.version > newest:
@@ -63,15 +82,39 @@ def _check_opsets(proto: onnx.ModelProto) -> None:
             )
 
 
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _simplify(proto: onnx.ModelProto) -> None:
+    """Into what onnx_ir can hold."""
+    graph = proto.graph
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    for info in [*graph.input, *graph.output, *graph.value_info]:
+        if has_map(info.type):
+            info.ClearField("type")
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
+    for node in graph.node:
+        for attribute in node.attribute if node.op_type == "Constant" else ():
+            if attribute.name == "sparse_value":
+                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+
+
 def _map_external_data(model: ir.Model, path: Path | None) -> None:
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = _mapped(value.const_value, path)
-        for node in graph:
-            for name, attribute in list(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, path))
+    for root in [model.graph, *(function.graph for function in model.functions.values())]:
+        for graph in [root, *root.subgraphs()]:
+            for value in graph.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = _mapped(value.const_value, path)
+            for node in graph:
+                for name, attribute in list(node.attributes.items()):
+                    if isinstance(attribute.value, ir.ExternalTensor):
+                        node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, path))
 
 
 def _mapped(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.TensorProtocol:

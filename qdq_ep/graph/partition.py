@@ -9,12 +9,15 @@ import onnx_ir as ir
 from .graph import Graph, is_op
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Island:
     on_gpu: bool
     nodes: tuple[ir.Node, ...]
     inputs: tuple[ir.Value, ...]
     outputs: tuple[ir.Value, ...]
+
+    def __hash__(self) -> int:
+        return hash(self.outputs[:1])  # each run looks its islands up, so this must not grow with their size
 
 
 def partition(graph: Graph, claimed: Collection[ir.Node], units: bool, keep_cpu_units: bool) -> list[Island]:
@@ -57,8 +60,7 @@ def partition(graph: Graph, claimed: Collection[ir.Node], units: bool, keep_cpu_
     for node in reversed(graph.nodes):
         if node not in stage_of:
             continue
-        is_read = any(graph.users.get(value) for value in node.outputs)
-        if node in needed_in_place or not is_read or outputs.intersection(node.outputs):
+        if node in needed_in_place or outputs.intersection(node.outputs):
             members[stage_of[node]].append(node)
             for value in graph.reads[node]:
                 if producer := value.producer():

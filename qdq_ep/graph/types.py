@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import first_line
+from .declared import has_map
 
 _SMALL_CONSTANT = 64  # elements; enough for a shape or a list of axes
 
@@ -68,6 +69,8 @@ def infer_types(model: ir.Model, reads: Mapping[ir.Node, Sequence[ir.Value]]) ->
         for value in node.outputs:
             value.shape = None
             proto = inferred.get(str(value.name))
+            if proto and has_map(proto):
+                continue
             if proto and (found := ir.serde.deserialize_type_proto_for_type(proto)) and found.dtype:
                 value.type, value.shape, types[value] = found, ir.serde.deserialize_type_proto_for_shape(proto), proto
         if node.domain.startswith("com.m") and node.op_type in _CONTRIB_RESULTS:

@@ -1,10 +1,12 @@
 """A model made ready to run: its claims, its islands, and what happens when the GPU cannot or should not take one."""
 
+import copy
 import functools
 import threading
+import time
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ import onnxruntime
 
 from ..cpu.island import CpuIsland, Oracle
 from ..cpu.ort import safe_options
-from ..errors import Declined, FallbackWarning, GpuFault, InputError
+from ..errors import AdapterError, ClosedError, Declined, FallbackWarning, GpuFault, InputError
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
 from ..gpu.device import Device
 from ..gpu.resident import GpuArray
@@ -21,8 +23,10 @@ from ..graph.graph import Graph
 from ..graph.partition import Island, partition
 from ..ops.claims import PLACEMENTS, Claims
 from . import cost
-from .feeds import check_feed
+from .feeds import Feeds
 from .gpu_island import GpuIsland, Run
+from .profiling import Profiler
+from .providers import PROVIDER
 
 _REMEMBERED_SHAPES = 1024
 
@@ -34,6 +38,9 @@ class Settings:
     options: onnxruntime.SessionOptions | None = None
     providers: Sequence[Any] = ()  # onnxruntime's, for the CPU islands
     cpu_only: str | None = None  # a reason to leave the GPU alone
+    disabled_optimizers: Collection[str] = ()
+    fallback: bool = True  # whether work moves to the CPU when the GPU fails
+    profiler: Profiler | None = None
 
 
 class Executed(NamedTuple):
@@ -69,7 +76,8 @@ class Engine:
         self.device: Device | None = None
         self.claims: Claims | None = None
         self.cpu_reason = settings.cpu_only or self._open_device()
-        self._options = safe_options(settings.options)
+        self.is_closed = False
+        self._feeds = Feeds(self.inputs)
         self._lock = threading.Lock()
         self._on_cpu: dict[Island, CpuIsland] = {}
         self._on_gpu: dict[Island, GpuIsland] = {}
@@ -82,6 +90,9 @@ class Engine:
         islands = self.claims.islands() if self.claims else partition(graph, (), units=False, keep_cpu_units=False)
         self.route = Route(islands, is_settled=settings.placement != "auto" or not any(i.on_gpu for i in islands))
         self.latest: tuple[Route, list[Executed]] | None = None
+        self.options = safe_options(settings.options, len(islands))
+        # Outputs belong to the caller, so those that are inputs or constants too are copied.
+        self._borrowed = [v for v in graph.outputs if v.producer() is None or graph.is_constant(v)]
         for island in islands:
             if not island.on_gpu:
                 self.cpu_island(island).prepare({})
@@ -102,18 +113,28 @@ class Engine:
         say_once(f"qdq_ep runs everything on the CPU: {reason}")
         return reason
 
+    def check_usable(self) -> None:
+        if self.is_closed:
+            raise ClosedError("the session is closed")
+        if self.device:
+            check_process(self.device.process)
+
     def cpu_island(self, island: Island) -> CpuIsland:
+        """One that `auto` gives back as it is shares its onnxruntime sessions with the island that it becomes."""
+        key = replace(island, on_gpu=False) if island.on_gpu else island
+        if found := self._on_cpu.get(key):
+            return found
         with self._lock:
-            if island not in self._on_cpu:
-                self._on_cpu[island] = CpuIsland(
-                    self.graph, island.nodes, island.outputs, self._options, self.settings.providers
-                )
-            return self._on_cpu[island]
+            self.check_usable()
+            providers, disabled = self.settings.providers, self.settings.disabled_optimizers
+            made = CpuIsland(self.graph, key.nodes, key.outputs, self.options, providers, disabled_optimizers=disabled)
+            return self._on_cpu.setdefault(key, made)
 
     def gpu_island(self, island: Island) -> GpuIsland:
         assert self.device
         check_process(self.device.process)
         with self._lock:
+            self.check_usable()
             if island not in self._on_gpu:
                 fuse = self.settings.placement != "qdq"
                 self._on_gpu[island] = GpuIsland(self.graph, island, self.oracle, self.device, fuse)
@@ -131,10 +152,11 @@ class Engine:
         self, feed: Mapping[str, Any], run_options: onnxruntime.RunOptions | None = None, resident: bool = False
     ) -> list[Any]:
         """The graph's outputs. With `resident`, those that a GPU island makes stay on the GPU."""
-        values = check_feed(self.inputs, feed)
+        self.check_usable()
+        values = self._feeds.check(feed)
         route = self.route
         if not route.is_settled:
-            shapes = tuple(getattr(value, "shape", None) for value in values.values())
+            shapes = tuple([getattr(values[value], "shape", None) for value in self.graph.inputs])
             route = self._routes.get(shapes, route)
         executed = [
             self.run_island(island, values, run_options, resident, not route.is_settled) for island in route.islands
@@ -142,29 +164,25 @@ class Engine:
         self.latest = route, executed
         if not route.is_settled:
             self._settle(shapes, executed)
-        return [self._owned(value, values) for value in self.graph.outputs]
-
-    def _owned(self, value: ir.Value, values: Mapping[ir.Value, Any]) -> Any:
-        """Outputs belong to the caller, so an input or a constant that is an output too is copied."""
-        result = values[value] if value in values else self.graph.constant(value)
-        is_borrowed = value not in values or value.producer() is None
-        return np.array(result) if is_borrowed and isinstance(result, np.ndarray) else result
+        for value in self._borrowed:
+            result = values[value] if value in values else self.graph.constant(value)
+            if isinstance(result, GpuArray):
+                values[value] = result if resident else np.asarray(result)
+            else:
+                values[value] = np.array(result) if isinstance(result, np.ndarray) else copy.deepcopy(result)
+        return [values[value] for value in self.graph.outputs]
 
     def run_island(
         self, island: Island, values: dict[ir.Value, Any], run_options: onnxruntime.RunOptions | None = None,
         resident: bool = False, weigh: bool = False,
     ) -> Executed:  # fmt: skip
         """Adds the island's outputs to `values`. With `weigh`, it goes to the GPU only if that should be faster."""
-        reason = self._faults.get(island)
+        reason = self._faults.get(island) if island.on_gpu else None
         if island.on_gpu and not reason:
+            if run_options and run_options.terminate:
+                raise InputError(f"{self.graph.label}: the run options' terminate flag is set")
             try:
-                on_gpu = self.gpu_island(island)
-                run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=resident)
-                if weigh:
-                    cost.require_gain(on_gpu, run)
-                results = on_gpu.run(run, resident)
-                values.update((value, results[str(value.name)]) for value in island.outputs)
-                return Executed(island, run, None)
+                return Executed(island, self._run_on_gpu(island, values, resident, weigh), None)
             except Declined as declined:
                 reason = str(declined)
             except GpuFault as fault:
@@ -173,14 +191,48 @@ class Engine:
         values.update(zip(island.outputs, self.cpu_island(island).run(inputs, run_options)))
         return Executed(island, None, reason)
 
+    def _run_on_gpu(self, island: Island, values: dict[ir.Value, Any], resident: bool, weigh: bool) -> Run:
+        profiler = self.settings.profiler
+        start = time.time_ns() if profiler else 0
+        on_gpu = self.gpu_island(island)
+        run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=resident)
+        if weigh:
+            cost.require_gain(on_gpu, run)
+        results = on_gpu.run(run, resident)
+        values.update((value, results[str(value.name)]) for value in island.outputs)
+        if profiler:
+            name = f"{self.graph.names[island.nodes[-1]]}_kernel_time"
+            profiler.record(name, start, op_name="Island", provider=PROVIDER, nodes=len(island.nodes))
+        return run
+
     def _give_up(self, island: Island, fault: GpuFault) -> str:
+        reason = f"the GPU failed: {fault}"
+        if not self.settings.fallback:
+            raise AdapterError(reason) from fault
         with self._lock:
             is_first = not self._faults
-            reason = self._faults[island] = f"the GPU failed: {fault}"
+            self._faults[island] = reason
             self._on_gpu.pop(island, None)
         if is_first:
-            warnings.warn(f"qdq_ep moves work to the CPU: {reason}", FallbackWarning, stacklevel=5)
+            warnings.warn(f"qdq_ep moves work to the CPU: {reason}", FallbackWarning, stacklevel=6)
         return reason
+
+    def trim(self) -> None:
+        """Free the activations, and keep the weights."""
+        self.check_usable()
+        for island in self.gpu_islands:
+            island.trim()
+        for step in self.latest[1] if self.latest else ():
+            if step.run:  # `explain` needs its plans, but not its inputs, which may lie on the GPU
+                step.run.pieces[:] = [piece._replace(inputs={}) for piece in step.run.pieces]
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.trim()
+            with self._lock:
+                self.is_closed = True
+                self._on_gpu.clear()
+                self._on_cpu.clear()
 
     def _settle(self, shapes: tuple, executed: list[Executed]) -> None:
         """Join what `auto` gave back with the CPU islands around it, so that onnxruntime can fuse across them."""

@@ -1,15 +1,30 @@
 """Checks a feed against the model's inputs, with errors that say what to change."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 
 from .. import dtypes
+from ..cpu.ort import from_ort_value
 from ..errors import InputError, first_line
 from ..gpu.resident import GpuArray
+from ..graph.declared import stated_shape
+
+# Windows has no sysconf, and needs no check: it never promises memory that it lacks.
+_MEMORY_BYTES = inf if os.name == "nt" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_REMEMBERED_FEEDS = 1024
+
+
+class Holder:
+    """Stands for its array in a feed."""
+
+    array: np.ndarray | GpuArray
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
@@ -19,10 +34,18 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"the model has no {kind} {name!r}; {advice}")
 
 
-def stated_shape(value: ir.Value) -> list[int | str | None] | None:
-    if value.shape is None or not isinstance(value.type, ir.TensorType):
-        return None
-    return [size.value if isinstance(size, ir.SymbolicDim) else size if size >= 0 else None for size in value.shape]
+def require_memory(what: str, shape: Sequence[int], dtype: np.dtype) -> None:
+    """Refuse at once what would otherwise end in swapping, or in the kernel killing the process."""
+    needed = prod(shape) * dtype.itemsize
+    if needed > _MEMORY_BYTES:
+        raise InputError(
+            f"{what} of shape {list(shape)} needs {needed / 2**30:,.0f} GiB, "
+            f"but this machine has {_MEMORY_BYTES / 2**30:,.0f} GiB of memory"
+        )
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def _fits(shape: tuple[int, ...], stated: list[int | str | None]) -> bool:
@@ -44,16 +67,17 @@ def check_value(value: ir.Value, given: Any) -> Any:
     if not isinstance(value.type, ir.TensorType) or value.dtype is None:
         return given
     wanted = value.dtype.numpy()
-    if hasattr(given, "is_tensor"):  # an OrtValue
-        given = given.numpy()
+    if isinstance(given, onnxruntime.OrtValue):
+        given = from_ort_value(given)
+    elif isinstance(given, Holder):
+        given = given.array
     if not isinstance(given, GpuArray):
         try:
             given = np.asarray(given, None if hasattr(given, "dtype") else wanted)
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(f"input {value.name!r} is not an array of {wanted.name}: {first_line(error)}") from None
-        if not given.dtype.isnative:
-            given = given.astype(given.dtype.newbyteorder("="))
-    if given.dtype != wanted and not (value.dtype == ir.DataType.STRING and given.dtype.kind in "OUS"):
+    is_text = value.dtype == ir.DataType.STRING and given.dtype.kind in "OUS"
+    if given.dtype.name != wanted.name and not is_text:
         raise InputError(
             f"input {value.name!r} has type {given.dtype.name}, but the model takes {dtypes.name(value.dtype)}"
         )
@@ -61,13 +85,15 @@ def check_value(value: ir.Value, given: Any) -> Any:
     # onnxruntime reads an empty stated shape as any shape.
     if stated and not _fits(given.shape, stated):
         shown = ", ".join(str(size if size is not None else "?") for size in stated)
-        raise InputError(
-            f"input {value.name!r} has shape {list(given.shape)}, but the model takes [{shown}]{_advice(given.shape, stated)}"
-        )
-    return given
+        advice = _advice(given.shape, stated)
+        raise InputError(f"input {value.name!r} has shape {list(given.shape)}, but the model takes [{shown}]{advice}")
+    require_memory(f"input {value.name!r}", given.shape, given.dtype)
+    return native(given)
 
 
 def check_feed(inputs: Mapping[str, ir.Value], feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+    if not isinstance(feed, Mapping):
+        raise InputError(f"the feed is a dict from input names to arrays, not {type(feed).__name__}")
     for name in feed:
         if name not in inputs:
             raise unknown_name("input", name, inputs)
@@ -77,3 +103,25 @@ def check_feed(inputs: Mapping[str, ir.Value], feed: Mapping[str, Any]) -> dict[
     if missing:
         raise InputError(f"the feed lacks input {', '.join(map(repr, missing))}")
     return {value: check_value(value, feed.get(name)) for name, value in inputs.items()}
+
+
+class Feeds:
+    """`check_feed`, in a microsecond for plain arrays of the types and shapes that it has passed before."""
+
+    def __init__(self, inputs: Mapping[str, ir.Value]) -> None:
+        self._inputs = inputs
+        self._passed: dict[tuple, list[ir.Value]] = {}
+
+    def check(self, feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+        if type(feed) is not dict:
+            return check_feed(self._inputs, feed)
+        key = tuple([(name, x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in feed.items()])
+        if order := self._passed.get(key):
+            return dict(zip(order, feed.values()))
+        values = check_feed(self._inputs, feed)
+        order = [self._inputs[name] for name in feed]
+        if None not in key and len(feed) == len(values) and all(values[v] is x for v, x in zip(order, feed.values())):
+            if len(self._passed) >= _REMEMBERED_FEEDS:
+                self._passed = {}
+            self._passed[key] = order
+        return values

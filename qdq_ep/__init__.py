@@ -6,15 +6,57 @@ from typing import TYPE_CHECKING, Any
 from .errors import AdapterError, FallbackWarning, InputError, ModelError, QdqError
 
 if TYPE_CHECKING:
-    from .session import InferenceSession
+    from onnxruntime import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
+
+    from .binding import IOBinding, OrtValue
+    from .session import InferenceSession, get_available_providers
+    from .tools.accuracy import Accuracy, measure_accuracy
+    from .tools.bench import Benchmark, bench
+    from .tools.comparison import Comparison, compare
+    from .tools.explanation import Explanation, explain
+    from .tools.profiling import Profile, profile
 
 # Imported on first use, so that `qdq-ep --help` does not wait for onnx and onnxruntime.
-_LAZY = {"InferenceSession": ".session"}
+_LAZY = {
+    "onnxruntime": ("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
+    ".binding": ("IOBinding", "OrtValue"),
+    ".session": ("InferenceSession", "get_available_providers"),
+    ".tools.accuracy": ("Accuracy", "measure_accuracy"),
+    ".tools.bench": ("Benchmark", "bench"),
+    ".tools.comparison": ("Comparison", "compare"),
+    ".tools.explanation": ("Explanation", "explain"),
+    ".tools.profiling": ("Profile", "profile"),
+}
 
-__all__ = ["AdapterError", "FallbackWarning", "InferenceSession", "InputError", "ModelError", "QdqError"]
+__all__ = [
+    "Accuracy",
+    "AdapterError",
+    "Benchmark",
+    "Comparison",
+    "ExecutionMode",
+    "Explanation",
+    "FallbackWarning",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "InputError",
+    "ModelError",
+    "OrtValue",
+    "Profile",
+    "QdqError",
+    "RunOptions",
+    "SessionOptions",
+    "bench",
+    "compare",
+    "explain",
+    "get_available_providers",
+    "measure_accuracy",
+    "profile",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name], __name__), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(module, __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,31 +6,198 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from ..errors import QdqError
-from .options import Adapter, Dim, Input, Inputs, Json, Model, Placement, Seed, Shape
+from .options import Adapter, Dim, Html, Input, Inputs, Json, Model, Placement, RequireGpu, Seed, Shape, Top
 
 if TYPE_CHECKING:
+    from ..session import InferenceSession
+    from ..tools.explanation import Explanation
     from .report import Report
 
 FAILED, BAD_INPUT = 1, 2
+_TOP = 10
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Run quantized ONNX models on any GPU through wgpu, checked against onnxruntime.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
 
 
-@app.callback()
-def _root() -> None:
-    """Run quantized ONNX models on any GPU through wgpu, checked against onnxruntime."""
+def _open(model: Path, placement: str, adapter: str | None) -> "InferenceSession":
+    from ..session import InferenceSession
+
+    return InferenceSession(model, placement=placement, adapter=adapter)
 
 
-def _present(result: Any, report: "Report", as_json: bool, html: Path | None = None, top: int | None = None) -> None:
+def _present(result: Any, *reports: "Report", as_json: bool, top: int | None = None) -> None:
     from . import output, terminal
 
     if as_json:
         print(output.to_json(result))
-    else:
+    for report in () if as_json else reports:
         terminal.show(report, top)
+
+
+def _write_page(path: Path | None, report: "Report", command: str) -> None:
+    from . import output, page
+
+    if path:
+        output.write_text(path, page.render(report, command))
+
+
+def _require_gpu(explanation: "Explanation") -> None:
+    from . import explain_view, terminal
+
+    if explanation.blocking:
+        terminal.show(explain_view.blocking(explanation), stderr=True)
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def demo(placement: Placement = "all", adapter: Adapter = None, as_json: Json = False) -> None:
+    """Read digits with a small quantized CNN, and check the result."""
+    from . import demo
+
+    result = demo.run(placement, adapter)
+    _present(result, *demo.reports(result), as_json=as_json)
+    raise typer.Exit(0 if result.comparison.passed else FAILED)
+
+
+@app.command()
+def run(
+    model: Model,
+    files: Input = None,
+    inputs: Inputs = None,
+    dim: Dim = None,
+    shape: Shape = None,
+    seed: Seed = 0,
+    placement: Placement = "auto",
+    adapter: Adapter = None,
+    require_gpu: RequireGpu = False,
+    npz: Annotated[Path | None, Option("--output", metavar="FILE", help="Write the outputs as .npz.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once, and summarize its outputs."""
+    from ..tools.explanation import explain
+    from . import feeds, output, results
+
+    output.check_destinations(npz)
+    session = _open(model, placement, adapter)
+    graph = session.engine.graph
+    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(graph)
+    if require_gpu:
+        _require_gpu(explain(session, feed))
+    outputs = dict(zip((str(value.name) for value in graph.outputs), session.run(None, feed)))
+    if npz:
+        results.save(npz, outputs)
+    summaries = [results.summarize(*item) for item in outputs.items()]
+    _present(summaries, results.report(summaries), as_json=as_json)
+
+
+@app.command()
+def explain(
+    model: Model,
+    files: Input = None,
+    inputs: Inputs = None,
+    dim: Dim = None,
+    shape: Shape = None,
+    seed: Seed = 0,
+    placement: Placement = "auto",
+    adapter: Adapter = None,
+    require_gpu: RequireGpu = False,
+    nodes: Annotated[bool, Option("--nodes", help="Print every node with its provider and kernel.")] = False,
+    top: Top = _TOP,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Show where each node runs, and why."""
+    from ..tools.explanation import explain
+    from . import explain_view, feeds, output
+
+    output.check_destinations(html)
+    session = _open(model, placement, adapter)
+    result = explain(session, feeds.InputOptions(files, inputs, dim, shape, seed).feed(session.engine.graph))
+    report = explain_view.report(result, nodes)
+    _write_page(html, report, "explain")
+    _present(result, report, as_json=as_json, top=top)
+    if require_gpu:
+        _require_gpu(result)
+
+
+@app.command()
+def profile(
+    model: Model,
+    files: Input = None,
+    inputs: Inputs = None,
+    dim: Dim = None,
+    shape: Shape = None,
+    seed: Seed = 0,
+    placement: Placement = "all",
+    adapter: Adapter = None,
+    runs: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Samples of each figure, after warm-up.")] = 20,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a Chrome trace, which Perfetto opens.")] = None,
+    top: Top = _TOP,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Show where a run's time goes."""
+    from ..tools.profiling import profile
+    from . import feeds, output, profile_view, terminal
+
+    output.check_destinations(html, trace)
+    session = _open(model, placement, adapter)
+    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(session.engine.graph)
+    result = profile(session, feed, runs=runs, progress=terminal.progress)
+    if trace:
+        output.write_text(trace, output.to_json(result.chrome_trace()))
+    report = profile_view.report(result)
+    _write_page(html, report, "profile")
+    _present(result, report, as_json=as_json, top=top)
+
+
+@app.command()
+def compare(
+    model: Model,
+    files: Input = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="PATH", help="An .npz, a test_data_set folder, or a folder of those or of .npy.")
+    ] = None,
+    dim: Dim = None,
+    shape: Shape = None,
+    seed: Seed = 0,
+    placement: Placement = "all",
+    adapter: Adapter = None,
+    float_model: Annotated[
+        Path | None, Option("--float", metavar="MODEL", help="The float original: rank the layers that cost accuracy.")
+    ] = None,
+    save_case: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the first failing unit as a model with its data.")
+    ] = None,
+    top: Top = _TOP,
+    as_json: Json = False,
+    html: Html = None,
+) -> None:
+    """Check each kernel against onnxruntime, and find lost accuracy."""
+    from ..tools.comparison import compare
+    from . import compare_view, feeds, output, terminal
+
+    output.check_destinations(html, folder=save_case)
+    session = _open(model, placement, adapter)
+    given = feeds.InputOptions(files, inputs, dim, shape, seed).feeds(session.engine.graph)
+    result = compare(session, given, float_model=float_model, progress=terminal.progress)
+    if save_case and result.failing_case:
+        with output.staged(save_case) as draft:
+            result.failing_case.save(draft)
+        terminal.note(f"Saved the unit of {result.checks[0].node} in {save_case}")
+    report = compare_view.report(result)
+    _write_page(html, report, "compare")
+    _present(result, report, as_json=as_json, top=top)
+    raise typer.Exit(0 if result.passed else FAILED)
 
 
 @app.command()
@@ -43,19 +210,52 @@ def bench(
     seed: Seed = 0,
     placement: Placement = "auto",
     adapter: Adapter = None,
-    seconds: Annotated[float, Option(min=0, max=3600, help="How long each contestant runs.")] = 2.0,
+    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long each contestant runs.")] = 2.0,
     webgpu: Annotated[bool, Option(help="Whether onnxruntime's WebGPU provider competes.")] = True,
     as_json: Json = False,
 ) -> None:
     """Time a model beside onnxruntime's CPU and WebGPU providers."""
     from ..graph.graph import Graph
     from ..tools.bench import bench
-    from . import bench_view, feeds, terminal
+    from . import bench_view, feeds
+    from .terminal import progress
 
     feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(Graph(model))
-    progress = terminal.progress("Timing")
     result = bench(model, feed, placement=placement, adapter=adapter, seconds=seconds, webgpu=webgpu, progress=progress)
-    _present(result, bench_view.report(result), as_json)
+    _present(result, bench_view.report(result), as_json=as_json)
+    raise typer.Exit(0 if result.contestants[0].runs else FAILED)
+
+
+@app.command()
+def kernels(
+    package: Annotated[str | None, Argument(metavar="[PACKAGE]", help="Only this package.")] = None,
+    wgsl: Annotated[str | None, Option(metavar="PACKAGE.VARIANT", help="Print a variant's rendered WGSL.")] = None,
+    timed: Annotated[bool, Option("--bench", help="Run the packages' benchmarks.")] = False,
+    adapter: Adapter = None,
+    as_json: Json = False,
+) -> None:
+    """List the kernel packages, their variants and their files."""
+    from ..tools.kernel_cases import bench_kernels, wgsl_of
+    from . import catalog, terminal
+
+    if wgsl is not None:
+        print(wgsl_of(wgsl))
+    elif timed:
+        timings = bench_kernels(adapter, package, lambda cases: terminal.progress(cases, "Timing kernels"))
+        _present(timings, catalog.timings_report(timings), as_json=as_json)
+    else:
+        packages = catalog.packages(package)
+        _present(packages, catalog.packages_report(packages), as_json=as_json)
+
+
+@app.command()
+def adapters(as_json: Json = False) -> None:
+    """List the adapters that wgpu finds, best first."""
+    from ..gpu.adapters import list_adapters
+    from . import catalog
+
+    found = list_adapters()
+    _present(found, catalog.adapters_report(found), as_json=as_json)
 
 
 def _say(message: object, *_: object) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import InputError
 from ..graph.graph import Graph
-from ..tools.input_files import Feed, FeedFiles, read_array, retyped
+from ..tools.input_files import Arrays, FeedFiles, read_array, retyped
 from ..tools.random_inputs import complete_feed
 from .terminal import note
 
@@ -41,7 +41,7 @@ class InputOptions(NamedTuple):
     shapes: list[str] | None
     seed: int
 
-    def feeds(self, graph: Graph) -> Sequence[Feed]:
+    def feeds(self, graph: Graph) -> Sequence[Arrays]:
         if self.path:
             if self.files or self.dims or self.shapes:
                 raise InputError("--inputs gives every input, so it cannot go with --input, --dim or --shape")
@@ -55,7 +55,7 @@ class InputOptions(NamedTuple):
             note(f"Random inputs: {', '.join(made)}")
         return [feed]
 
-    def feed(self, graph: Graph) -> Feed:
+    def feed(self, graph: Graph) -> Arrays:
         feeds = self.feeds(graph)
         if len(feeds) > 1:
             raise InputError(f"{self.path}: it holds {len(feeds)} feeds, and this command takes one")

@@ -11,7 +11,7 @@ Input = Annotated[list[str] | None, Option("--input", metavar="NAME=FILE", help=
 Inputs = Annotated[Path | None, Option(metavar="PATH", help="All inputs, from an .npz or a test_data_set folder.")]
 Dim = Annotated[list[str] | None, Option(metavar="NAME=N", help="The size of a symbolic dimension of random inputs.")]
 Shape = Annotated[list[str] | None, Option(metavar="NAME=1,3,224,224", help="The shape of a random input.")]
-Seed = Annotated[int, Option(min=0, help="The seed of random inputs.")]
+Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of random inputs.")]
 
 Placement = Annotated[
     str, Option(metavar="auto|all|qdq", help="The GPU takes what is faster there, all it can, or only Q, DQ and BN.")
@@ -20,4 +20,7 @@ Adapter = Annotated[str | None, Option(metavar="NAME", help="An adapter's index,
 
 Json = Annotated[bool, Option("--json", help="Print the whole result as JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write the whole result as a self-contained page.")]
-Top = Annotated[int, Option(min=1, help="The most rows that a table prints.")]
+Top = Annotated[int, Option(min=1, metavar="N", help="The most rows that a table prints.")]
+RequireGpu = Annotated[
+    bool, Option("--require-gpu", help="Exit with 1 and list the nodes that ran on the CPU, if any.")
+]

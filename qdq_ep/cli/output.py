@@ -31,12 +31,15 @@ def to_json(value: Any) -> str:
     return json.dumps(plain(value), indent=1)
 
 
-def check_destination(path: Path | None) -> None:
+def check_destinations(*files: Path | None, folder: Path | None = None) -> None:
     """Refuses before the work what would fail after it."""
-    if path and not path.resolve().parent.is_dir():
-        raise InputError(f"{path}: its folder does not exist")
-    if path and path.exists() and not path.is_file():
-        raise InputError(f"{path}: it is not a regular file")
+    for path in filter(None, (*files, folder)):
+        if not path.resolve().parent.is_dir():
+            raise InputError(f"{path}: its folder does not exist")
+        if path is folder and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path}: it exists, and is not an empty folder")
+        if path is not folder and path.exists() and not path.is_file():
+            raise InputError(f"{path}: it is not a regular file")
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ class Column(NamedTuple):
     title: str
     figure: Callable[[Any], str] | None = None  # how a number reads; None for text
     in_terminal: bool = True
+    in_page: bool = True
 
     def show(self, value: Any) -> str:
         return "" if value is None else (self.figure or str)(value)
@@ -20,6 +21,11 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[Any]]  # worst first
     caption: str = ""
     in_terminal: bool = True
+    is_whole: bool = False  # whether the terminal prints every row
+
+    def filled_columns(self) -> list[tuple[int, Column]]:
+        """With their places in a row."""
+        return [(i, column) for i, column in enumerate(self.columns) if any(r[i] not in (None, "") for r in self.rows)]
 
 
 class Fact(NamedTuple):

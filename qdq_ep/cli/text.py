@@ -1,6 +1,7 @@
 """Figures and names as people read them."""
 
 import math
+from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
@@ -49,3 +50,11 @@ def number(value: float) -> str:
 
 def plural(value: int, noun: str) -> str:
     return f"{value:,} {noun}{'s' * (value != 1)}"
+
+
+def some(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def tensor_type(dtype: str, shape: Sequence[int]) -> str:
+    return f"{dtype} {list(shape)}"

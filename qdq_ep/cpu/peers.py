@@ -8,6 +8,13 @@ import onnxruntime as ort
 from ..graph.load import ModelSource
 
 _QUIET = 4
+_LONGEST_CAUSE = 160  # characters
+
+
+def cause(error: Exception) -> str:
+    """onnxruntime's messages start with places in its source, and end with the cause."""
+    message = " ".join(str(error).split())
+    return message if len(message) <= _LONGEST_CAUSE else "... " + message[-_LONGEST_CAUSE:].partition(" ")[2]
 
 
 def _open(model: ModelSource, options: ort.SessionOptions, providers: list[str] | None) -> ort.InferenceSession:

@@ -8,16 +8,14 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import QdqError
 from ..graph.load import ModelSource, describe
 from . import contestant
 from .contestant import ORT_CPU, ORT_WEBGPU, OURS, Contestant, Entry
-from .verdict import Progress
+from .running import Feed, Track, quietly
 
 _PATIENCE = 600  # seconds that a peer gets beyond its share, before it counts as hung
 
@@ -51,18 +49,19 @@ def _in_own_process(entry: Entry) -> Contestant:
 
 def bench(
     model: ModelSource,
-    feed: Mapping[str, Any],
+    feed: Feed,
     *,
     placement: str = "auto",
     adapter: int | str | None = None,
     seconds: float = 2.0,
     webgpu: bool = True,
-    progress: Progress = iter,
+    progress: Track = quietly,
 ) -> Benchmark:
     """Each contestant runs for about `seconds` after its first result, and five times at least."""
     names = [OURS, ORT_CPU, ORT_WEBGPU] if webgpu else [OURS, ORT_CPU]
     ours, *peers = (
-        _in_own_process(Entry(name, model, dict(feed), placement, adapter, seconds)) for name in progress(names)
+        _in_own_process(Entry(name, model, dict(feed), placement, adapter, seconds))
+        for name in progress(names, "Timing")
     )
     medians = {peer.name: peer.median for peer in peers if peer.median}
     fastest = min(medians, key=medians.__getitem__, default=None)

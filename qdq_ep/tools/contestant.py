@@ -5,18 +5,18 @@ import pickle
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime
 
 from ..cpu import peers
-from ..errors import FallbackWarning, QdqError, first_line
+from ..errors import FallbackWarning, QdqError
 from ..graph.load import ModelSource
 from ..session import InferenceSession
+from .stopwatch import Spread, repeat
 
 OURS, ORT_CPU, ORT_WEBGPU = "qdq_ep", "onnxruntime CPU", "onnxruntime WebGPU"
 
@@ -47,15 +47,6 @@ class Contestant:
     first_result: float | None = None  # from opening the model
 
 
-def _repeat(run: Callable[[], object], seconds: float, fewest: int) -> list[float]:
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or len(times) < fewest:
-        run()
-        times.append(time.perf_counter() - start)
-    return times
-
-
 def _open(entry: Entry) -> Any:
     if entry.name == OURS:
         return InferenceSession(entry.model, placement=entry.placement, adapter=entry.adapter)
@@ -73,11 +64,11 @@ def _measure(entry: Entry) -> Contestant:
     session = _open(entry)
     session.run(None, entry.feed)
     first_result = time.perf_counter() - start
-    _repeat(lambda: session.run(None, entry.feed), _WARM_UP * entry.seconds, 2)
-    times = _repeat(lambda: session.run(None, entry.feed), (1 - _WARM_UP) * entry.seconds, _FEWEST_RUNS)
-    median, p10, p90 = np.percentile(times, [50, 10, 90]).tolist()
+    repeat(lambda: session.run(None, entry.feed), 2, _WARM_UP * entry.seconds)
+    times = repeat(lambda: session.run(None, entry.feed), _FEWEST_RUNS, (1 - _WARM_UP) * entry.seconds)
+    spread = Spread.of(times)
     note = _where(session) if entry.name == OURS else f"version {onnxruntime.__version__}, default options"
-    return Contestant(entry.name, note, median, p10, p90, len(times), first_result)
+    return Contestant(entry.name, note, spread.median, spread.p10, spread.p90, len(times), first_result)
 
 
 def _compete(entry: Entry) -> Contestant | QdqError:
@@ -90,7 +81,7 @@ def _compete(entry: Entry) -> Contestant | QdqError:
     except Exception as error:  # onnxruntime's exceptions have no public base class
         if entry.name == OURS:
             raise
-        return Contestant(entry.name, first_line(error))
+        return Contestant(entry.name, peers.cause(error))
 
 
 def main() -> None:

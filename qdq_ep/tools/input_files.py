@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,7 +18,9 @@ from onnx import numpy_helper
 from ..errors import InputError, first_line
 from ..graph.graph import Graph
 
-Feed = dict[str, np.ndarray]
+Arrays = dict[str, np.ndarray]
+# One feed, several, or a path that `FeedFiles` reads.
+Feeds = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _NUMBER = re.compile(r"(\d+)")
@@ -59,7 +62,7 @@ def read_array(path: Path) -> np.ndarray:
         return np.load(path, allow_pickle=False)
 
 
-def retyped(feed: Mapping[str, np.ndarray], inputs: Sequence[ir.Value]) -> Feed:
+def retyped(feed: Mapping[str, np.ndarray], inputs: Sequence[ir.Value]) -> Arrays:
     """numpy's files keep ml_dtypes' arrays as bare bytes, which get the type that the model states."""
     types = {value.name: value.dtype.numpy() for value in inputs if value.dtype}
     return {
@@ -72,7 +75,7 @@ def _in_natural_order(paths: Iterator[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: [int(x) if x.isdecimal() else x for x in _NUMBER.split(path.name)])
 
 
-def _read_test_data_set(folder: Path, inputs: Sequence[ir.Value]) -> Feed:
+def _read_test_data_set(folder: Path, inputs: Sequence[ir.Value]) -> Arrays:
     tensors = [_read_tensor(file) for file in _in_natural_order(folder.glob("input_*.pb"))]
     if not tensors:
         raise InputError(f"{folder}: it has no input_0.pb")
@@ -83,7 +86,7 @@ def _read_test_data_set(folder: Path, inputs: Sequence[ir.Value]) -> Feed:
     return {str(value.name): array for value, (_, array) in zip(inputs, tensors)}
 
 
-def read_feed(path: Path, inputs: Sequence[ir.Value]) -> Feed:
+def read_feed(path: Path, inputs: Sequence[ir.Value]) -> Arrays:
     """From an .npz or a `test_data_set` folder; for a model with one input, from a .npy or .pb too."""
     if path.is_dir():
         return _read_test_data_set(path, inputs)
@@ -98,7 +101,7 @@ def read_feed(path: Path, inputs: Sequence[ir.Value]) -> Feed:
             return retyped(archive, inputs)
 
 
-class FeedFiles(Sequence[Feed]):
+class FeedFiles(Sequence[Arrays]):
     """The feeds at a path: its one feed, or one for each entry of a folder. Each is read when it is asked for."""
 
     def __init__(self, path: str | os.PathLike, graph: Graph) -> None:
@@ -113,5 +116,15 @@ class FeedFiles(Sequence[Feed]):
     def __len__(self) -> int:
         return len(self._paths)
 
-    def __getitem__(self, index: int) -> Feed:  # type: ignore[override]
+    def __getitem__(self, index: int) -> Arrays:  # type: ignore[override]
         return read_feed(self._paths[index], self._inputs)
+
+
+def as_feeds(feeds: Feeds, graph: Graph) -> Sequence[Mapping[str, Any]]:
+    if isinstance(feeds, str | os.PathLike):
+        return FeedFiles(feeds, graph)
+    if isinstance(feeds, Mapping):
+        return [feeds]
+    if not feeds:
+        raise InputError("there is no feed to run the model on")
+    return feeds

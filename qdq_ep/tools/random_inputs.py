@@ -13,7 +13,7 @@ from .. import dtypes
 from ..errors import InputError
 from ..graph.graph import Graph, attributes, is_op
 from ..runtime.feeds import stated_shape, unknown_name
-from .input_files import Feed
+from .input_files import Arrays
 
 _IMAGE_SIDE, _CHANNELS, _LENGTH = 224, 3, 128
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand", "Transpose")
@@ -99,7 +99,7 @@ def complete_feed(
     dims: Mapping[str, int] = {},
     shapes: Mapping[str, Sequence[int]] = {},
     seed: int = 0,
-) -> Feed:
+) -> Arrays:
     """`given`, and random data for each other input. `dims` sizes symbolic dimensions, and `shapes` whole inputs."""
     inputs = {str(value.name): value for value in graph.inputs}
     stated = {name: stated_shape(value) or [] for name, value in inputs.items()}

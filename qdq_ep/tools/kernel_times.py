@@ -1,0 +1,162 @@
+"""The time of each piece of work inside one island: GPU dispatches and transfers, or onnxruntime's nodes."""
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import dtypes
+from ..cpu.island import CpuIsland
+from ..cpu.ort import safe_options
+from ..gpu.calibration import calibration
+from ..gpu.device import Device
+from ..gpu.runner import Piece, Runner
+from ..gpu.timing import time_dispatches, wait
+from ..graph.graph import Graph, is_op
+from ..graph.partition import Island
+from ..lower.dims import Symbols
+from ..lower.program import Output, Program
+from ..lower.tensor import Buffer
+from . import bounds
+from .stopwatch import Spread, repeat
+
+WARM_UP = 2  # runs
+
+_QDQ = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_WITH_QDQ_INSIDE = ("QLinear", "QGemm", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits")
+_PRODUCT = re.compile("Conv|MatMul|Gemm")
+_ORT_SUFFIX = re.compile(r"(_token_\d+|_nchwc|_quant|/duplicated)+$")
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """A dispatch on the GPU, or a node of onnxruntime's optimized graph."""
+
+    node: str  # the one that does the main work
+    op_type: str
+    nodes: tuple[str, ...]
+    provider: str
+    kernel: str
+    island: int
+    seconds: Spread
+    qdq: str | None  # "lone" if it only quantizes or dequantizes, "fused" if it does so beside other work
+    # The rest are known on the GPU only.
+    bytes: int | None = None
+    operations: int | None = None
+    integer: bool = False  # whether the operations are 8-bit
+    bytes_per_second: float | None = None
+    operations_per_second: float | None = None
+    bound: str | None = None  # "memory" or "compute": the ceiling that leaves it less room
+    share_of_ceiling: float | None = None
+
+
+def _main_node(nodes: Sequence[ir.Node]) -> ir.Node:
+    return min(nodes, key=lambda n: (not _PRODUCT.search(n.op_type), not bounds.is_inexact(n), is_op(n, *_QDQ)))
+
+
+def _qdq_role(op_types: Sequence[str]) -> str | None:
+    if not any(op_type.startswith((*_QDQ, *_WITH_QDQ_INSIDE)) for op_type in op_types):
+        return None
+    return "lone" if all(op_type in _QDQ for op_type in op_types) else "fused"
+
+
+def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: int, runs: int) -> list[KernelProfile]:
+    """A kernel that runs once for each piece of a batch gets one entry, with their sum."""
+    samples: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(runs))
+    work: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
+    for piece in pieces:
+        times = time_dispatches(runner, piece, WARM_UP + runs)[WARM_UP:]
+        for position, dispatch in enumerate(piece.plan.program.dispatches):
+            key = position, dispatch.kernel, dispatch.origins, dispatch.integer
+            samples[key] += times[:, position]
+            work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.operations)
+    ceilings, found = calibration(runner.device), []
+    for key, times in samples.items():
+        _, kernel, origins, integer = key
+        nodes = sorted(filter(None, origins), key=graph.position.__getitem__)
+        main, seconds = _main_node(nodes) if nodes else None, Spread.of(times)
+        nbytes, operations = work[key].tolist()
+        elapsed = max(seconds.median, 1e-9)
+        fastest = {"memory": nbytes / ceilings.memory_bytes}
+        if operations:
+            fastest["compute"] = operations / (ceilings.integer_operations if integer else ceilings.float_operations)
+        bound = max(fastest, key=fastest.__getitem__)
+        found.append(
+            KernelProfile(
+                graph.names[main] if main else "",
+                main.op_type if main else "Copy",
+                tuple(dict.fromkeys(graph.names[node] for node in nodes)),
+                "wgpu",
+                kernel,
+                island,
+                seconds,
+                _qdq_role([node.op_type for node in nodes]),
+                nbytes,
+                operations,
+                integer,
+                nbytes / elapsed,
+                operations / elapsed or None,
+                bound,
+                fastest[bound] / elapsed,
+            )
+        )
+    return found
+
+
+def upload_seconds(runner: Runner, pieces: Sequence[Piece], runs: int) -> float:
+    """Until the inputs lie in GPU memory, less the wait on an idle queue, which a run pays only for its readback."""
+
+    def upload(staged: Sequence[Piece]) -> None:
+        with runner.device.exclusive:
+            for piece in staged:
+                runner.stage(piece)
+            wait(runner.device)
+
+    busy, idle = (np.median(repeat(partial(upload, staged), runs)) for staged in (pieces, ()))
+    return max(float(busy - idle), 0)
+
+
+def readback_seconds(device: Device, nbytes: int, runs: int) -> float:
+    """A run that computes nothing, and reads back as much."""
+    output = Output(Buffer(nbytes), dtypes.of(np.dtype(np.uint8)), (nbytes,))
+    plan = Program(Symbols(), [], {"y": output}, Buffer(0), device.limits).plan([])
+    assert plan
+    runner = Runner(device)
+    return float(np.median(repeat(lambda: runner.run([Piece(plan, {})]), WARM_UP + runs)[WARM_UP:]))
+
+
+def _ort_events(graph: Graph, island: Island, values: Mapping[ir.Value, Any], runs: int) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = safe_options()
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "island"))
+        profiled = CpuIsland(graph, island.nodes, island.outputs, options)
+        for _ in range(runs):
+            profiled.run({value: values[value] for value in island.inputs})
+        traces = [json.loads(Path(session.end_profiling()).read_bytes(), strict=False) for session in profiled.sessions]
+    return [event for trace in traces for event in trace if event["name"].endswith("_kernel_time")]
+
+
+def cpu_kernels(
+    graph: Graph, island: Island, values: Mapping[ir.Value, Any], index: int, runs: int
+) -> list[KernelProfile]:
+    """onnxruntime names a fused node after one of the nodes or tensors that it replaces. Others keep its own name."""
+    given = {str(value.name): node for node in island.nodes for value in node.outputs}
+    given |= {node.name: node for node in island.nodes if node.name}
+    samples = defaultdict(list)
+    for event in _ort_events(graph, island, values, WARM_UP + runs):
+        samples[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] * 1e-6)
+    found = []
+    for (name, kernel), times in samples.items():
+        node = given.get(name) or given.get(_ORT_SUFFIX.sub("", name))
+        name, op_type = (graph.names[node], node.op_type) if node else (name, kernel)
+        seconds = Spread.of(times[WARM_UP:] or times)
+        found.append(KernelProfile(name, op_type, (name,), "cpu", kernel, index, seconds, _qdq_role([kernel])))
+    return found

@@ -1,5 +1,10 @@
 """The exceptions and the warning that qdq_ep raises."""
 
+import inspect
+import itertools
+import traceback
+import warnings
+
 
 class QdqError(Exception):
     """Base of every error that names a fault in what the caller gave."""
@@ -35,6 +40,13 @@ class Declined(Exception):
 
 class GpuFault(Exception):
     """The GPU failed. The work goes to the CPU, with a warning."""
+
+
+def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
+    """At the line that called into this package, however deep it has gone since."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    depth = sum(1 for _ in itertools.takewhile(lambda module: module.partition(".")[0] == __package__, modules))
+    warnings.warn(message, category, stacklevel=depth + 1)
 
 
 def first_line(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from ..errors import InputError, ModelError, first_line
 from ..graph.graph import Graph, is_op
 from ..graph.types import schema
 from . import ort
+from .float_operands import harmful_optimizers
 from .reference import ReferenceNode, needs_reference
 from .rewrite import misfused_values, node_protos
 
@@ -70,7 +71,8 @@ class _OrtNodes:
 
         options = owner.options or ort.literal_options(1 if len(nodes) < _FEW_NODES and not owner.threaded else 0)
         opsets = {"": 15, **graph.model.opset_imports}
-        settings = options, owner.providers, owner.disabled_optimizers
+        disabled = [] if literal else [*owner.disabled_optimizers, *harmful_optimizers(graph, nodes)]
+        settings = options, owner.providers, disabled
         try:
             self.session = ort.OrtSession(ort.make_model(body, opsets), *settings)
         except ort.OrtError:

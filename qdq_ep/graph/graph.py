@@ -78,6 +78,9 @@ class Graph:
         }
         for value in self.inputs:
             self._constants.pop(value, None)
+        for value in self._constants:  # a stale or partial description of one would mislead the inference
+            assert value.const_value is not None
+            value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
         self.reads = self._sorted_reads()
         self.nodes = list(self.reads)
         self.position = {node: position for position, node in enumerate(self.nodes)}

@@ -97,6 +97,10 @@ def _simplify(proto: onnx.ModelProto) -> None:
     for info in [*graph.input, *graph.output, *graph.value_info]:
         if has_map(info.type):
             info.ClearField("type")
+    inputs = {info.name: info for info in graph.input}
+    for info in [*graph.output, *graph.value_info]:
+        if info.name in inputs:  # onnx_ir would let this description replace the input's
+            info.CopyFrom(inputs[info.name])
     graph.initializer.extend(map(_dense, graph.sparse_initializer))
     del graph.sparse_initializer[:]
     for node in graph.node:

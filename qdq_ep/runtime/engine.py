@@ -4,7 +4,6 @@ import copy
 import functools
 import threading
 import time
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import onnxruntime
 
 from ..cpu.island import CpuIsland, Oracle
 from ..cpu.ort import safe_options
-from ..errors import AdapterError, ClosedError, Declined, FallbackWarning, GpuFault, InputError
+from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
 from ..gpu.device import Device
 from ..gpu.resident import GpuArray
@@ -62,7 +61,7 @@ class Route:
 
 @functools.cache
 def say_once(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=5)
+    warn(message)
 
 
 class Engine:
@@ -214,7 +213,7 @@ class Engine:
             self._faults[island] = reason
             self._on_gpu.pop(island, None)
         if is_first:
-            warnings.warn(f"qdq_ep moves work to the CPU: {reason}", FallbackWarning, stacklevel=6)
+            warn(f"qdq_ep moves work to the CPU: {reason}")
         return reason
 
     def trim(self) -> None:

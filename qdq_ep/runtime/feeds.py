@@ -64,13 +64,14 @@ def _advice(shape: tuple[int, ...], stated: list[int | str | None]) -> str:
 
 def check_value(value: ir.Value, given: Any) -> Any:
     """As an array in native byte order. Sequences, maps and strings are left for onnxruntime to check."""
+    given = given.array if isinstance(given, Holder) else given
     if not isinstance(value.type, ir.TensorType) or value.dtype is None:
-        return given
+        return np.asarray(given) if isinstance(given, GpuArray) else given
     wanted = value.dtype.numpy()
+    if given is None:
+        raise InputError(f"input {value.name!r} is None, but the model takes an array of {wanted.name}")
     if isinstance(given, onnxruntime.OrtValue):
         given = from_ort_value(given)
-    elif isinstance(given, Holder):
-        given = given.array
     if not isinstance(given, GpuArray):
         try:
             given = np.asarray(given, None if hasattr(given, "dtype") else wanted)

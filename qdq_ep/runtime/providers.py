@@ -1,12 +1,11 @@
 """`providers=` lists as onnxruntime programs write them."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnxruntime
 
-from ..errors import InputError
+from ..errors import InputError, warn
 
 PROVIDER = "WgpuExecutionProvider"
 CPU = "CPUExecutionProvider"
@@ -46,7 +45,7 @@ def split_providers(
         elif name in onnxruntime.get_available_providers():
             others.setdefault(name, {str(key): str(value) for key, value in given.items()})
         elif name not in onnxruntime.get_all_providers():
-            warnings.warn(f"qdq_ep ignores the unknown provider {name!r}", stacklevel=4)
+            warn(f"qdq_ep ignores the unknown provider {name!r}", UserWarning)
     for key in own:
         if key not in _OWN_OPTIONS:
             raise InputError(f"{PROVIDER} has no option {key!r}; it has {' and '.join(_OWN_OPTIONS)}")

@@ -1,0 +1,101 @@
+"""CPU islands are optimized, but not in the ways that change a quantized model's result."""
+
+import ml_dtypes
+import numpy as np
+import onnxruntime
+import pytest
+from support import Net, assert_identical, f32, oracle
+
+from qdq_ep.cpu.float_operands import harmful_optimizers
+from qdq_ep.graph.graph import Graph
+from qdq_ep.runtime.engine import Engine, Settings
+
+
+@pytest.fixture(params=["default options", "the caller's options"])
+def both(request):
+    """Gives the outputs of one CPU island, and the oracle's."""
+
+    def run(net, output):
+        model, options = net.model(output), None if request.param == "default options" else onnxruntime.SessionOptions()
+        (ours,) = Engine(Graph(model), Settings(options=options, cpu_only="under test")).run(net.feed)
+        return ours, oracle(model, net.feed)[0]
+
+    return run
+
+
+def assert_within_a_step(ours, expected):
+    assert np.abs(ours.astype(int) - expected).max() <= 1
+    assert (ours == expected).mean() > 0.97
+    assert len(np.unique(expected)) > 1
+
+
+def test_pairs_of_different_parameters_are_not_merged(both):
+    net = Net()
+    x = net.qdq(net.qdq(net.input(net.normal(256)), 0.2, np.uint8(100)), 0.013, np.uint8(128))
+    assert_identical(*both(net, net.op("Neg", x)))
+
+
+def test_int8_keeps_its_sign_where_the_zero_point_is_omitted(both):
+    net = Net()
+    x = net.dq(net.input(net.codes((4, 8), np.int8)), 0.1, None)
+    assert_identical(*both(net, net.op("Neg", net.op("Reshape", net.op("Transpose", x), np.array([2, 16])))))
+
+
+def test_activations_of_a_4_bit_matmul_are_not_rounded(both):
+    net = Net()
+    codes = net.rng.integers(-8, 8, (64, 16)).astype(ml_dtypes.int4)
+    weights = net.dq(codes, net.rng.uniform(0.5, 1, (2, 16)), None, axis=0, block_size=32)
+    x = net.normal(4, 64)
+    ours, expected = both(net, net.op("MatMul", net.input(x), weights))
+    assert (np.abs(ours - expected) <= 64 * np.finfo(f32).eps * (np.abs(x) @ np.abs(codes.astype(f32)))).all()
+
+
+@pytest.mark.parametrize("op_type", ["Gemm", "Conv"])
+@pytest.mark.parametrize(("largest", "scale", "output_scale"), [(100, 0.02, 0.05), (2**31 - 1, 0.03 * 0.001, 600)])
+def test_a_bias_keeps_its_own_scale_and_does_not_wrap(both, op_type, largest, scale, output_scale):
+    net, spatial = Net(), (1, 1) * (op_type == "Conv")
+    x = net.activations(16, 8, *spatial)
+    weights = net.dq(net.codes((8, 8, *spatial), np.int8), 0.001, np.int8(0))
+    bias = net.dq(np.linspace(-largest, largest, 8).astype(np.int32), scale, np.int32(0))
+    assert_within_a_step(*both(net, net.q(net.op(op_type, x, weights, bias), output_scale)))
+
+
+@pytest.mark.parametrize("op_type", ["Gemm", "Conv"])
+def test_float_weights_between_dq_and_q_are_not_quantized(both, op_type):
+    net, spatial = Net(), (1, 1) * (op_type == "Conv")
+    weights = net.normal(32, 32, *spatial) / 20
+    weights.flat[0] = 30
+    assert_within_a_step(*both(net, net.q(net.op(op_type, net.activations(16, 32, *spatial), weights), 0.02)))
+
+
+@pytest.mark.parametrize(("scale", "is_harmful"), [(1e-3, False), (1e-10, True)])
+def test_a_float_bias_is_quantized_only_where_it_fits(both, scale, is_harmful):
+    net = Net()
+    weights = net.dq(net.codes((8, 8, 1, 1), np.int8), [scale] + [1e-3] * 7, np.zeros(8, np.int8), axis=0)
+    y = net.q(net.op("Conv", net.activations(16, 8, 1, 1), weights, np.linspace(3, -3, 8, dtype=f32)))
+    assert_within_a_step(*both(net, y))
+    graph = Graph(net.model(y))
+    assert bool(harmful_optimizers(graph, graph.nodes)) == is_harmful
+
+
+def test_an_average_pool_does_not_count_its_overhang(both):
+    net = Net()
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+    assert_within_a_step(*both(net, net.q(net.op("AveragePool", net.activations(1, 8, 6, 6), **window), 0.0137)))
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_integer_sums_do_not_saturate(both, is_constant):
+    net, weights = Net(), np.full((64, 16), 127, np.int8)
+    x = net.input(np.full((8, 64), 255, np.uint8))
+    for result in both(net, net.op("MatMulInteger", x, weights if is_constant else net.input(weights))):
+        assert (result == 255 * 127 * 64).all()
+
+
+def test_the_callers_own_entries_stand():
+    net, options = Net(), onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.disable_double_qdq_remover", "0")
+    model = net.model(net.op("Neg", net.qdq(net.qdq(net.input(net.normal(256)), 0.2, np.uint8(100)), 0.013)))
+    (ours,) = Engine(Graph(model), Settings(options=options, cpu_only="under test")).run(net.feed)
+    assert_identical(ours, onnxruntime.InferenceSession(model).run(None, net.feed)[0])
+    assert (ours != oracle(model, net.feed)[0]).any()

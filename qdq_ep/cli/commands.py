@@ -269,7 +269,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _say  # type: ignore[assignment]
         try:
             app(arguments, prog_name="qdq-ep")
-        except QdqError as error:
+        except (QdqError, OSError) as error:
             _say(error)
             sys.exit(BAD_INPUT)
         except MemoryError as error:

@@ -95,11 +95,12 @@ def report(result: Comparison) -> Report:
     if result.onnxruntime_error:
         notes.append(f"onnxruntime alone cannot run this model: {result.onnxruntime_error}")
     failed, passed = _checks(result.checks)
+    first_bad = [] if result.passed else [Fact("First bad element", _element(result.checks[0].first_bad))]
     return Report(
         headline(result),
         result.model,
         result.passed if result.checks else None,
-        [Fact("Adapter", result.adapter or "none in use"), *outputs(result), *accuracy.facts],
+        [*first_bad, Fact("Adapter", result.adapter or "none in use"), *outputs(result), *accuracy.facts],
         [*accuracy.charts, Chart("curves", "Drift along the graph", "SQNR against the literal graph.", curves)],
         [failed, *accuracy.tables, _drift(result.drift), passed],
         notes,

@@ -51,7 +51,13 @@ def report(result: Explanation, every_node: bool = False) -> Report:
         "Why nodes are on the CPU",
         [Column("cause"), Column("count", text.count), Column("nodes"), Column("splits"), Column("what would lift it")],
         [
-            (r.cause, len(r.nodes), text.some(r.nodes, 2), text.some([f"{a} | {b}" for a, b in r.splits], 3), r.remedy)
+            (
+                r.cause,
+                len(r.nodes),
+                text.some(r.nodes, 2),
+                text.some([f"{a} from {b}" for a, b in r.splits], 3),
+                r.remedy,
+            )
             for r in result.refusals
         ],
         "Splits names the GPU islands that a cause keeps apart.",

@@ -1,5 +1,6 @@
 """A report as one HTML page that needs no network. Its data is JSON, which the script puts in the page as text."""
 
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -23,7 +24,7 @@ def _table(table: Table) -> dict[str, Any]:
     return {
         "title": table.title,
         "caption": table.caption,
-        "columns": [{"title": column.title, "figures": bool(column.figure)} for _, column in shown],
+        "columns": [{"title": c.title, "figures": bool(c.figure), "clipped": c.is_clipped} for _, c in shown],
         "rows": [[[c.show(row[i]), row[i] if c.figure else None] for i, c in shown] for row in table.rows],
     }
 
@@ -38,4 +39,6 @@ def render(report: Report, command: str) -> str:
         "charts": [chart._asdict() for chart in report.charts if chart.data],
         "tables": [_table(table) for table in report.tables if table.rows],
     }
-    return environment.get_template("page.html").render(report=report, command=command, data=_readable(plain(data)))
+    return environment.get_template("page.html").render(
+        report=report, command=command, model=Path(report.subject).name, data=_readable(plain(data))
+    )

@@ -1,5 +1,6 @@
 """The report of `profile`."""
 
+from collections import defaultdict
 from dataclasses import asdict
 
 from ..tools.kernel_times import KernelProfile
@@ -36,7 +37,7 @@ def _kernels(result: Profile) -> Table:
         Column("arithmetic", text.throughput, in_terminal=False),
         Column("of ceiling", text.share),
         Column("bound by", in_terminal=False),
-        Column("with", in_terminal=False),
+        Column("fused with", in_terminal=False, is_clipped=True),
     ]
     rows = [
         (
@@ -57,11 +58,19 @@ def _kernels(result: Profile) -> Table:
     return Table("Kernels", columns, rows, "The spread is from the 10th to the 90th percentile.")
 
 
+def _by_time(result: Profile) -> list[str]:
+    """The kernel variants, in the order that gives each its colour."""
+    totals: dict[str, float] = defaultdict(float)
+    for kernel in result.kernels:
+        totals[kernel.kernel] += kernel.seconds.median
+    return sorted(totals, key=lambda name: -totals[name])
+
+
 def _roofline(result: Profile, ceilings: Ceilings) -> Chart:
     points = [
         {
             "name": kernel.node,
-            "series": kernel.kernel,
+            "kernel": kernel.kernel,
             "x": kernel.operations / kernel.bytes,
             "y": kernel.operations_per_second,
             "seconds": kernel.seconds.median,
@@ -73,18 +82,20 @@ def _roofline(result: Profile, ceilings: Ceilings) -> Chart:
     roofs = [{"rate": rate, "label": f"{kind} {text.throughput(rate)}"} for kind, rate in _ceilings(ceilings).items()]
     memory = {"rate": ceilings.bytes_per_second, "label": text.bandwidth(ceilings.bytes_per_second)}
     caption = "Kernels that multiply, under this adapter's measured ceilings. A dot's area is its time."
-    return Chart("roofline", "Roofline", caption, points and {"points": points, "roofs": roofs, "memory": memory})
+    data = {"points": points, "roofs": roofs, "memory": memory, "kernels": _by_time(result)}
+    return Chart("roofline", "Roofline", caption, points and data)
 
 
 def report(result: Profile) -> Report:
     wall = result.wall
     facts = [
         Fact("Adapter", result.adapter or "none in use"),
-        Fact("Wall time, p10 to p90", f"{text.seconds(wall.p10)} to {text.seconds(wall.p90)} in {result.runs} runs"),
+        Fact(f"p10 to p90 of {result.runs} runs", f"{text.seconds(wall.p10)} to {text.seconds(wall.p90)}"),
         Fact("Q and DQ", f"{text.share(result.lone_qdq_share)} lone, {text.share(result.fused_qdq_share)} fused"),
     ]
     spans = [asdict(span) | {"time": text.seconds(span.seconds)} for span in result.timeline]
-    charts = [Chart("timeline", "Timeline", "A typical run: the median of each part, laid end to end.", spans)]
+    timeline = spans and {"spans": spans, "kernels": _by_time(result)}
+    charts = [Chart("timeline", "Timeline", "A typical run: the median of each part, laid end to end.", timeline)]
     if ceilings := result.ceilings:
         rates = [f"{text.throughput(rate)} {kind}" for kind, rate in _ceilings(ceilings).items()]
         facts += [

@@ -10,6 +10,7 @@ class Column(NamedTuple):
     figure: Callable[[Any], str] | None = None  # how a number reads; None for text
     in_terminal: bool = True
     in_page: bool = True
+    is_clipped: bool = False  # to one short line on a page, with the rest under the pointer
 
     def show(self, value: Any) -> str:
         return "" if value is None else (self.figure or str)(value)

@@ -1,7 +1,6 @@
 """What quantization costs a model, tensor by tensor and layer by layer, over any number of feeds."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ from .twins import Twins, clamp_limits
 
 _NOISE_TO_REMOVE = 0.8  # the share of all layers' noise that `nodes_to_exclude` aims at
 _MOST_EXCLUDED = 0.1  # of the layers
+_TALLY_THREADS = 6  # more would only queue for the interpreter's lock
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Study:
         if original:
             twins = Twins(graph, original)
             self._twins = {a: twin for a in self._tallies if (twin := twins.of_activation(a))}
-            self._weights = [(w, twin) for w in quantized.weights(graph) if (twin := twins.of_weight(w))]
+            self._weights = [(w, exact) for w in quantized.weights(graph) if (exact := twins.of_weight(w))]
             self._run_original = _Taps(original, [twin.value for twin in self._twins.values()]).run
 
     def _both(self, feed: Feed) -> tuple[Values, Values]:
@@ -160,7 +160,7 @@ class _Study:
                 self._graph.names[(source.producer() if source else None) or activation.node],
                 self._graph.names[activation.node],
                 str(tally.dtype),
-                int(tally.clipped) / max(tally.elements, 1),
+                tally.clipped / max(tally.elements, 1),
                 tally.range_used,
                 tally.local.sqnr if source else None,
                 tally.raw_local.sqnr if source else None,
@@ -246,7 +246,7 @@ def measure_accuracy(
     graph = model if isinstance(model, Graph) else Graph(model)
     original = None if float_model is None else Graph(float_model)
     sequence, study = as_feeds(feeds, graph), _Study(graph, original)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(_TALLY_THREADS) as pool:
         for index in progress(range(len(sequence)), "Measuring tensors"):
             study.add(sequence[index], pool)
     if original and not study.outputs:

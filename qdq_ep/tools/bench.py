@@ -32,7 +32,7 @@ def _in_own_process(entry: Entry) -> Contestant:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "entry")
         file.write_bytes(pickle.dumps(entry))
-        command = [sys.executable, "-c", f"import {contestant.__name__} as contestant; contestant.main()", file]
+        command = [sys.executable, "-c", f"import {contestant.__name__} as contestant; contestant.main()", str(file)]
         timeout = None if entry.name == OURS else entry.seconds + _PATIENCE
         try:
             subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout, check=True)

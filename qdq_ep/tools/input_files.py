@@ -17,6 +17,7 @@ from onnx import numpy_helper
 
 from ..errors import InputError, first_line
 from ..graph.graph import Graph
+from ..runtime.feeds import check_feed
 
 Arrays = dict[str, np.ndarray]
 # One feed, several, or a path that `FeedFiles` reads.
@@ -101,11 +102,16 @@ def read_feed(path: Path, inputs: Sequence[ir.Value]) -> Arrays:
             return retyped(archive, inputs)
 
 
+def check_arrays(graph: Graph, feed: Arrays) -> None:
+    taken = [*graph.inputs, *(value for value in graph.overridable if value.name in feed)]
+    check_feed({str(value.name): value for value in taken}, feed)
+
+
 class FeedFiles(Sequence[Arrays]):
     """The feeds at a path: its one feed, or one for each entry of a folder. Each is read when it is asked for."""
 
     def __init__(self, path: str | os.PathLike, graph: Graph) -> None:
-        path, self._inputs = Path(path), graph.inputs
+        path, self._graph = Path(path), graph
         self._paths = [path]
         if path.is_dir() and not (path / "input_0.pb").exists():
             entries = _in_natural_order(path.iterdir())
@@ -117,7 +123,13 @@ class FeedFiles(Sequence[Arrays]):
         return len(self._paths)
 
     def __getitem__(self, index: int) -> Arrays:  # type: ignore[override]
-        return read_feed(self._paths[index], self._inputs)
+        path = self._paths[index]
+        feed = read_feed(path, self._graph.inputs)
+        try:
+            check_arrays(self._graph, feed)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        return feed
 
 
 def as_feeds(feeds: Feeds, graph: Graph) -> Sequence[Mapping[str, Any]]:

@@ -81,7 +81,7 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
     ceilings, found = calibration(runner.device), []
     for key, times in samples.items():
         _, kernel, origins, integer = key
-        nodes = sorted(filter(None, origins), key=graph.position.__getitem__)
+        nodes = sorted((node for node in origins if isinstance(node, ir.Node)), key=graph.position.__getitem__)
         main, seconds = _main_node(nodes) if nodes else None, Spread.of(times)
         nbytes, operations = work[key].tolist()
         elapsed = max(seconds.median, 1e-9)

@@ -2,16 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .quantized import code_range
 
-_CHUNK = 1 << 16  # elements; the passes over a chunk stay in the cache, and float32 sums of it stay accurate
+_CHUNK = 1 << 17  # elements; the passes over a chunk stay in the cache, and float32 sums of it stay accurate
 
 
 def _energy(array: np.ndarray) -> float:
     return float(np.vdot(array, array))
+
+
+def _count(mask: np.ndarray) -> int:
+    return int(np.count_nonzero(mask))
 
 
 @dataclass
@@ -40,7 +45,7 @@ class Noise:
 
 
 def _wide_energies(left: np.ndarray, right: np.ndarray) -> tuple[float, float]:
-    """Masks hold values whose squares overflow float32. An infinity or NaN on both sides is neither signal nor noise."""
+    """A mask's values overflow float32 when squared. An infinity or NaN on both sides is neither signal nor noise."""
     counted = np.isfinite(left) | ~((left == right) | (np.isnan(left) & np.isnan(right)))
     left, right = left[counted].astype(np.float64), right[counted].astype(np.float64)
     return _energy(left), _energy(left - right)
@@ -68,7 +73,7 @@ class TensorTally:
         """`clamp` holds the limits of an activation function that the range stands in for, whose work is no error."""
         self.dtype, self.elements = codes.dtype, self.elements + codes.size
         self.has_twin |= twin is not None
-        arrays = [x if x is None or not x.ndim else x.reshape(-1) for x in (scale, zero_point)]
+        arrays: list[Any] = [x if x is None or not x.ndim else x.reshape(-1) for x in (scale, zero_point)]
         arrays += [x if x is None else x.reshape(-1) for x in (codes, source, twin)]
         with np.errstate(all="ignore"):
             for start in range(0, codes.size, _CHUNK):
@@ -101,12 +106,12 @@ class TensorTally:
             else:
                 self.local = self.raw_local
         if unrounded is None:
-            self.clipped += np.count_nonzero(codes == high) + (0 if clamp else np.count_nonzero(codes == low))
+            self.clipped += _count(codes == high) + (0 if clamp else _count(codes == low))
             return
         if lowest == low:
-            self.clipped += np.count_nonzero(unrounded < (low - 0.5 - zero_point) * scale)
+            self.clipped += _count(unrounded < (low - 0.5 - zero_point) * scale)
         if highest == high:
-            self.clipped += np.count_nonzero(unrounded > (high + 0.5 - zero_point) * scale)
+            self.clipped += _count(unrounded > (high + 0.5 - zero_point) * scale)
 
     @property
     def range_used(self) -> float:

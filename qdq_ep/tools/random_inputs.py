@@ -13,7 +13,7 @@ from .. import dtypes
 from ..errors import InputError
 from ..graph.graph import Graph, attributes, is_op
 from ..runtime.feeds import stated_shape, unknown_name
-from .input_files import Arrays
+from .input_files import Arrays, check_arrays
 
 _IMAGE_SIDE, _CHANNELS, _LENGTH = 224, 3, 128
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand", "Transpose")
@@ -115,4 +115,5 @@ def complete_feed(
     for name, value in inputs.items():
         if name not in feed:
             feed[name] = _generate(graph, value, tuple(shapes[name]) if name in shapes else _shape(value, sizes), rng)
+    check_arrays(graph, feed)
     return feed

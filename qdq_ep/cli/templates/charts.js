@@ -11,17 +11,13 @@ const label = (x, y, text, anchor = "start", more = {}) =>
 const gridLine = (x1, y1, x2, y2) => svg("line", { class: "grid", x1, y1, x2, y2 });
 const canvas = (height, ...marks) => svg("svg", { viewBox: `0 0 ${WIDTH} ${height}`, role: "img" }, marks);
 
-function legend(names) {
-  const shown = names.length > COLOURS ? [...names.slice(0, COLOURS - 1), "others"] : names;
-  const entry = (name, index) => html("span", {}, html("i", { style: `background: ${colour(index)}` }), name);
-  return html("div", { class: "legend" }, shown.map(entry));
-}
-
-// The values of `key`, the one with the most seconds first.
-function byTime(items, key) {
-  const totals = new Map();
-  for (const item of items) totals.set(item[key], (totals.get(item[key]) ?? 0) + item.seconds);
-  return [...totals.keys()].sort((left, right) => totals.get(right) - totals.get(left));
+// A name's colour is its place in `order`. Those past the last colour share it.
+function legend(order, used = order) {
+  const titles = order.length > COLOURS ? [...order.slice(0, COLOURS - 1), "others"] : order;
+  const colours = new Set(used.map((name) => colour(order.indexOf(name))));
+  const entry = (title, index) =>
+    colours.has(colour(index)) && html("span", {}, html("i", { style: `background: ${colour(index)}` }), title);
+  return html("div", { class: "legend" }, titles.map(entry));
 }
 
 // Round values from `low` to `high`, about `count` of them.
@@ -48,10 +44,9 @@ function islands(list) {
   return [html("div", { class: "strip" }, strip), html("div", { class: "scroll flow" }, cards, rest)];
 }
 
-function timeline(spans) {
+function timeline({ spans, kernels }) {
   const [left, lane] = [96, 28];
   const lanes = [...new Set(spans.map((span) => span.part))];
-  const kernels = byTime(spans.filter((span) => span.kernel), "kernel");
   const end = spans.at(-1).start + spans.at(-1).seconds;
   const [unit, size] = end >= 1 ? ["s", 1] : end >= 1e-3 ? ["ms", 1e-3] : ["us", 1e-6];
   const x = linear(0, end, left, WIDTH - 24);
@@ -71,7 +66,7 @@ function timeline(spans) {
   return [canvas(bottom + 22, axis, names, spans.map(bar)), legend(kernels)];
 }
 
-function roofline({ points, roofs, memory }) {
+function roofline({ points, roofs, memory, kernels }) {
   const [left, right, top, bottom] = [96, WIDTH - 24, 10, 290];
   const decades = (values) => {
     const [low, high] = extent(values.map(Math.log10));
@@ -96,15 +91,15 @@ function roofline({ points, roofs, memory }) {
     }),
     label(right, y(roof.rate) - 10, roof.label, "end", { class: "strong" }),
   ]);
-  const slope = label(x(start) + 8, y(start * memory.rate) - 18, memory.label, "start", { class: "strong" });
-  const series = byTime(points, "series");
+  const halfway = Math.sqrt((start * roofs[0].rate) / memory.rate);
+  const slope = label(x(halfway), y(halfway * memory.rate) - 12, memory.label, "end", { class: "strong" });
   const slowest = extent(points.map((point) => point.seconds))[1] || 1;
   const dots = points.map((point) => {
-    const look = { r: Math.max(2.5, 11 * Math.sqrt(point.seconds / slowest)), fill: colour(series.indexOf(point.series)) };
+    const look = { r: Math.max(2.5, 11 * Math.sqrt(point.seconds / slowest)), fill: colour(kernels.indexOf(point.kernel)) };
     const dot = svg("circle", { class: "mark", cx: x(point.x), cy: y(point.y), "fill-opacity": 0.7, ...look });
     return withTip(dot, point.name, point.detail);
   });
-  return [canvas(bottom + 38, axes, lines, slope, dots), legend(series)];
+  return [canvas(bottom + 38, axes, lines, slope, dots), legend(kernels, points.map((point) => point.kernel))];
 }
 
 // SQNR by position in the graph. An exact tensor has none, and lies on a line of its own above the scale.

@@ -1,6 +1,5 @@
 // Sorting and filtering work on every row, but only a page of them is in the document.
 const PAGE_ROWS = 200;
-const LONG_CELL = 120;
 const NARROW_COLUMNS = 5;
 const collator = new Intl.Collator("en", { numeric: true });
 
@@ -14,7 +13,7 @@ function byColumn(index, isFigure, sign) {
 }
 
 function cell([text], column) {
-  if (text.length > LONG_CELL) return withTip(html("td", { class: "long" }, text), text);
+  if (column.clipped) return withTip(html("td", { class: "clipped" }, text), text);
   return html("td", column.figures ? { class: "figure" } : {}, text);
 }
 

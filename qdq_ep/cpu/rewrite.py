@@ -1,13 +1,13 @@
 """Equal graphs for what onnxruntime would refuse or get wrong."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
-from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op
 from . import ort
 
@@ -21,7 +21,7 @@ _INTEGER_OPERANDS = {
     "MatMulIntegerToFloat": (0, 1, 5),
     "DynamicQuantizeMatMul": (0, 1, 3),
 }
-_LARGE_BIAS = 2**30
+_LARGE_SUM = 2**30
 
 
 class _Rewriter:
@@ -103,27 +103,41 @@ def node_protos(graph: Graph, node: ir.Node, literal: bool) -> list[onnx.NodePro
     return [*rewriter.before, rewriter.node, *rewriter.after]
 
 
-def _scale_of(graph: Graph, value: ir.Value | None) -> np.ndarray | None:
+def _quantized(graph: Graph, value: ir.Value | None) -> list[Any] | None:
+    """The codes, scale and zero point behind a dequantized value; each is None unless it is constant."""
     producer = value and value.producer()
-    return graph.constant(producer.inputs[1]) if producer and is_op(producer, "DequantizeLinear") else None
+    if not producer or not is_op(producer, "DequantizeLinear"):
+        return None
+    return [graph.constant(input_at(producer, index)) for index in range(3)]
+
+
+def _may_wrap(node: ir.Node, bias: np.ndarray, weights: np.ndarray | None, zero: np.ndarray | None) -> bool:
+    """Whether a fused kernel's 32-bit sum, bias included, can overflow."""
+    room = 2**31 - 1 - np.abs(bias.astype(np.int64)).reshape(-1)
+    if room.min(initial=_LARGE_SUM) >= _LARGE_SUM:
+        return False
+    if weights is None or is_op(node, "ConvTranspose"):
+        return True
+    filters = weights.T if is_op(node, "Gemm") and not attributes(node).get("transB") else weights
+    steps = filters.reshape(len(filters), -1).astype(np.int64) - (0 if zero is None else zero.reshape(-1, 1))
+    return room.size not in (1, len(filters)) or bool((255 * np.abs(steps).sum(1) > room).any())
+
+
+def _has_misfused_bias(graph: Graph, node: ir.Node) -> bool:
+    """Fused kernels take the bias to count in steps of the other two scales' product, and add it in 32 bits."""
+    x, weights, bias = (_quantized(graph, input_at(node, index)) for index in range(3))
+    if not x or not weights or not bias:
+        return False
+    if any(part is None for part in (x[1], weights[1], *bias[:2])) or x[1].size != 1:
+        return True
+    expected, actual = (x[1] * weights[1]).reshape(-1), bias[1].reshape(-1)
+    comparable = 1 in (expected.size, actual.size) or expected.size == actual.size
+    return not (comparable and np.allclose(actual, expected, 1e-6, 0)) or _may_wrap(node, bias[0], *weights[::2])
 
 
 def misfused_values(graph: Graph, nodes: list[ir.Node]) -> Iterator[ir.Value]:
     """Results of units that onnxruntime's fused kernels get wrong. It does not fuse a node that is a graph output."""
     for node in nodes:
-        if is_op(node, "AveragePool") and all(attributes(node).get(key) for key in ("ceil_mode", "count_include_pad")):
-            yield node.outputs[0]
-        if not is_op(node, "Conv", "ConvTranspose", "Gemm") or not (bias := input_at(node, 2)):
-            continue
-        x_scale, weight_scale, bias_scale = (_scale_of(graph, value) for value in node.inputs[:3])
-        producer = bias.producer()
-        if not producer or not is_op(producer, "DequantizeLinear") or producer.inputs[0].dtype != dtypes.INT32:  # type: ignore[union-attr]
-            continue
-        codes = graph.constant(producer.inputs[0])
-        if x_scale is None or weight_scale is None or bias_scale is None or codes is None or x_scale.size != 1:
-            yield node.outputs[0]
-            continue
-        expected, actual = (x_scale * weight_scale).reshape(-1), bias_scale.reshape(-1)
-        comparable = 1 in (expected.size, actual.size) or expected.size == actual.size
-        if not (comparable and np.allclose(actual, expected, 1e-6, 0)) or (abs(codes / _LARGE_BIAS) >= 1).any():
+        overhangs = is_op(node, "AveragePool") and all(map(attributes(node).get, ("ceil_mode", "count_include_pad")))
+        if overhangs or (is_op(node, "Conv", "ConvTranspose", "Gemm") and _has_misfused_bias(graph, node)):
             yield node.outputs[0]

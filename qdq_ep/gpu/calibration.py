@@ -9,12 +9,12 @@ import numpy as np
 from .. import dtypes
 from ..lower import library
 from ..lower.dims import Symbols
-from ..lower.program import Dispatch, Output, Program
+from ..lower.program import Dispatch, Limits, Output, Program
 from ..lower.shader import Shader
 from ..lower.tensor import Buffer
 from .device import Device
 from .runner import Piece, Runner
-from .timing import time_dispatches
+from .timing import time_dispatches, time_sustained
 
 _THREADS = 256
 _SIDE = 8
@@ -22,11 +22,11 @@ _ROUNDS = 256
 _CHAIN = 32  # dispatches
 _BUS_BYTES = 4 << 20
 _COPY_BYTES = 256 << 20  # well past any cache
-_LONG_ENOUGH = 1e-3  # seconds; a shorter dispatch measures its own launch
+_LONG_ENOUGH = 4e-4  # seconds; a shorter dispatch measures its own launch
 
 
 def _dispatch(template: str, source: Buffer, destination: Buffer, workgroups: int, **context: int) -> Dispatch:
-    shader = Shader(Buffer(0), 0)
+    shader = Shader(Buffer(0), Limits())
     shader.launch(
         library.Variant("probe", template, "", (f"probe/{template}.wgsl.jinja",), {}),
         workgroups,
@@ -57,13 +57,13 @@ def _copies(device: Device, nbytes: int, count: int = 1, crossing: bool = True) 
     return _piece(device, dispatches, np.ones(nbytes, np.uint8) if crossing else None)
 
 
-def _median_seconds(run: Callable[[], object], times: int) -> float:
+def _best_seconds(run: Callable[[], object], times: int) -> float:
     seconds = []
     for _ in range(times):
         start = time.perf_counter()
         run()
         seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds[1:]))
+    return min(seconds)
 
 
 class Calibration:
@@ -74,7 +74,7 @@ class Calibration:
 
     def _trip(self, nbytes: int, dispatches: int = 1) -> float:
         runner, piece = Runner(self._device), _copies(self._device, nbytes, dispatches)
-        return _median_seconds(lambda: runner.run([piece]), 8)
+        return _best_seconds(lambda: runner.run([piece]), 6)
 
     @functools.cached_property
     def round_trip(self) -> float:
@@ -96,26 +96,57 @@ class Calibration:
         """Bytes a second that a copy kernel reads and writes."""
         nbytes = min(_COPY_BYTES, self._device.limits.binding_bytes)
         piece = _copies(self._device, nbytes, crossing=False)
-        return 2 * nbytes / float(time_dispatches(Runner(self._device), piece, 4, 4).min())
+        return 2 * nbytes / float(time_sustained(Runner(self._device), piece)[0])
 
-    def _operations(self, integer: bool) -> float:
-        runner, workgroups = Runner(self._device), 4
+    def _arithmetic(self, integer: bool) -> tuple[Piece, int, float]:
+        """A probe that is long enough to time, with its operations and its seconds."""
+        source = Buffer(32 * _THREADS, np.random.default_rng(0).standard_normal(8 * _THREADS, np.float32))
+        runner, workgroups = Runner(self._device), 8
         while True:
-            source = Buffer(32 * _THREADS, np.random.default_rng(0).standard_normal(8 * _THREADS, np.float32))
             dispatch = _dispatch("arithmetic", source, Buffer(16 * _THREADS), workgroups, integer=integer)
-            seconds = float(time_dispatches(runner, _piece(self._device, [dispatch]), 2).min())
-            if seconds >= _LONG_ENOUGH or workgroups >= 1 << 16:
-                return workgroups * _THREADS * _ROUNDS * _SIDE**2 * (8 if integer else 2) / max(seconds, 1e-9)
-            workgroups *= 8
+            piece = _piece(self._device, [dispatch])
+            seconds = max(float(time_dispatches(runner, piece, 1)[0, 0]), 1e-9)
+            if seconds >= _LONG_ENOUGH or workgroups >= 1 << 15:
+                return piece, workgroups * _THREADS * _ROUNDS * _SIDE**2 * (8 if integer else 2), seconds
+            workgroups *= 16
+
+    @functools.cached_property
+    def quick_operations(self) -> float:
+        """8-bit operations a second at whatever clock the GPU has now: no more than its ceiling, but found at once."""
+        _, operations, seconds = self._arithmetic(integer=True)
+        return operations / seconds
+
+    def _ceiling(self, integer: bool) -> float:
+        piece, operations, _ = self._arithmetic(integer)
+        return operations / float(time_sustained(Runner(self._device), piece)[0])
 
     @functools.cached_property
     def integer_operations(self) -> float:
         """8-bit multiplications and additions a second."""
-        return self._operations(True)
+        return self._ceiling(integer=True)
 
     @functools.cached_property
     def float_operations(self) -> float:
-        return self._operations(False)
+        return self._ceiling(integer=False)
+
+    @functools.cached_property
+    def has_ieee_half(self) -> bool:
+        """Whether the float16 built-ins round to nearest even and keep subnormals, which WGSL does not promise."""
+        codes = np.arange(1 << 16, dtype=np.uint16)
+        with np.errstate(all="ignore"):
+            values = codes.view(np.float16).astype(np.float32)
+            ties = np.where(np.isfinite(values), values.view(np.uint32) + (1 << 12), 0).astype(np.uint32)
+            ties = np.where(codes & 0x7C00, ties, (values + np.copysign(np.float32(2**-25), values)).view(np.uint32))
+            probes = np.stack([codes, ties - 1, ties, ties + 1], axis=1).astype(np.uint32)
+            expected = np.column_stack([values, probes[:, 1:].view(np.float32).astype(np.float16)]).astype(np.float32)
+        source, destination = Buffer(probes.nbytes, input="x"), Buffer(probes.nbytes)
+        piece = _piece(
+            self._device, [_dispatch("half", source, destination, codes.size // _THREADS)], probes.view(np.float32)
+        )
+        found = Runner(self._device).run([piece])["y"]
+        return bool(
+            np.where(np.isnan(expected), np.isnan(found), found.view(np.uint32) == expected.view(np.uint32)).all()
+        )
 
 
 calibration = functools.cache(Calibration)

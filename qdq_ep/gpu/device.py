@@ -5,15 +5,18 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import wgpu
 
 from ..errors import GpuFault, first_line
+from ..lower import library
 from ..lower.program import Dispatch, Limits
+
+T = TypeVar("T")
 
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
@@ -53,10 +56,15 @@ class Device:
     def __init__(self, adapter: wgpu.GPUAdapter, baseline: bool = False) -> None:
         """With `baseline`, it has WebGPU's default limits and no optional feature."""
         self.has_timestamps = "timestamp-query" in adapter.features and not baseline
-        binding, buffer, bindings, workgroup = Limits() if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
+        binding, buffer, bindings, workgroup = (
+            Limits()[:4] if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
+        )
         self.limits = Limits(
             min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup
         )
+        self._is_threaded = adapter.info["backend_type"] != "OpenGL"
+        self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
+        self._workers.submit(library.preload)  # while the driver starts
         with gpu_faults():
             self.handle = adapter.request_device_sync(
                 required_features=["timestamp-query"] * self.has_timestamps,
@@ -65,12 +73,9 @@ class Device:
         self.queue = self.handle.queue
         self.process = os.getpid()
         # OpenGL has one context, which wgpu locks with a timeout and a panic.
-        is_threaded = adapter.info["backend_type"] != "OpenGL"
         self.exclusive: contextlib.AbstractContextManager = (
-            contextlib.nullcontext() if is_threaded else threading.RLock()
+            contextlib.nullcontext() if self._is_threaded else threading.RLock()
         )
-        self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
-        self._map = self._workers.map if is_threaded else map
         self._buffers: weakref.WeakSet[wgpu.GPUBuffer] = weakref.WeakSet()
         self._buffers_lock = threading.Lock()
         self._layout = functools.cache(self._make_layout)
@@ -88,30 +93,40 @@ class Device:
             self._buffers.add(buffer)
         return buffer
 
-    def _in_pieces(self, nbytes: int) -> list[slice]:
-        step = padded(max(_COPY_PIECE, -(-nbytes // _COPY_THREADS)))
-        return [slice(start, min(start + step, nbytes)) for start in range(0, nbytes, step)]
+    def start(self, work: Callable[[], T], in_background: bool = True) -> Callable[[], T]:
+        """Begins `work`, and gives a function that waits for its result."""
+        if in_background and self._is_threaded:
+            return self._workers.submit(work).result
+        result = work()
+        return lambda: result
+
+    def _in_pieces(self, copy: Callable[[slice], object], count: int, nbytes: int) -> None:
+        """Threads share a large copy, and the page faults of a fresh destination."""
+        step = padded(-(-count // min(_COPY_THREADS, nbytes // _COPY_PIECE)))
+        own, *others = (slice(start, min(start + step, count)) for start in range(0, count, step))
+        pending = [self.start(functools.partial(copy, piece)) for piece in others]
+        try:
+            copy(own)
+        finally:
+            for wait in pending:
+                wait()
 
     def write(self, buffer: wgpu.GPUBuffer, data: np.ndarray) -> None:
         """`data` is flat uint8."""
         whole = data.size // 4 * 4
         if whole >= 2 * _COPY_PIECE:
-            list(
-                self._map(
-                    lambda piece: self.queue.write_buffer(buffer, piece.start, data[piece]), self._in_pieces(whole)
-                )
-            )
+            self._in_pieces(lambda piece: self.queue.write_buffer(buffer, piece.start, data[piece]), whole, whole)
         elif whole:
             self.queue.write_buffer(buffer, 0, data[:whole])
         if whole < data.size:
             self.queue.write_buffer(buffer, whole, data[whole:].tobytes().ljust(4, b"\0"))
 
     def copy(self, destination: np.ndarray, source: np.ndarray) -> None:
-        """Between flat host arrays. Threads share the page faults of a large, fresh destination."""
+        """Between flat host arrays."""
         if source.nbytes < 2 * _COPY_PIECE:
             destination[...] = source
         else:
-            list(self._map(lambda piece: np.copyto(destination[piece], source[piece]), self._in_pieces(source.size)))
+            self._in_pieces(lambda piece: np.copyto(destination[piece], source[piece]), source.size, source.nbytes)
 
     def _make_layout(self, writable: tuple[bool, ...]) -> tuple[wgpu.GPUBindGroupLayout, wgpu.GPUPipelineLayout]:
         kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in writable)]
@@ -131,6 +146,5 @@ class Device:
     def pipelines(self, dispatches: Sequence[Dispatch]) -> list[Pipeline]:
         """Cached by source. Drivers compile without the interpreter's lock, so new ones compile side by side."""
         keys = [(d.source, tuple(binding.writable for binding in d.bindings)) for d in dispatches]
-        distinct = list(dict.fromkeys(keys))
-        compiled = dict(zip(distinct, self._map(lambda key: self._pipeline(*key), distinct)))
-        return [compiled[key] for key in keys]
+        compiling = {key: self.start(functools.partial(self._pipeline, *key)) for key in dict.fromkeys(keys)}
+        return [compiling[key]() for key in keys]

@@ -1,8 +1,7 @@
 """Runs the plans of one island: one upload, one submit and one readback for each piece of a run."""
 
 import weakref
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -12,21 +11,28 @@ import wgpu
 
 from .. import dtypes
 from ..errors import Declined
-from ..lower import layout
 from ..lower.program import Plan, Program
 from ..lower.tensor import Buffer
-from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults, padded
+from .commands import STATUS_BYTES, Extents, Recording
+from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults
 from .resident import GpuArray, abandon
 
-_MOST_WORKGROUPS = 65535  # in one dimension
-_GROWTH = 1.25  # a slot that must grow takes some room for the next, slightly larger, shape
-_STATUS_BYTES = 16
-_PREPARED = 8
+_GROWTH = 1.25  # a buffer that must grow takes some room for the next, slightly larger, shape
+_LONG_PROGRAM = 16  # dispatches; from here on, finishing a command buffer takes longer than waking a thread
 
 
 class Piece(NamedTuple):
     plan: Plan
     inputs: Mapping[str, Any]
+
+
+@dataclass
+class Prepared:
+    """The commands for one piece of a run."""
+
+    uniforms: np.ndarray  # stands for the latest plan that they served, which would keep its program alive
+    recording: Recording
+    next_commands: Callable[[], wgpu.GPUCommandBuffer] | None = None
 
 
 @dataclass
@@ -37,21 +43,7 @@ class Loaded:
     uniforms: wgpu.GPUBuffer
     written: np.ndarray | None = None  # what `uniforms` holds
     groups: list[wgpu.GPUBindGroup] = field(default_factory=list)
-
-
-def grid(workgroups: int) -> tuple[int, int]:
-    height = max(1, -(-workgroups // _MOST_WORKGROUPS))
-    return -(-workgroups // height), height
-
-
-def _regions(plan: Plan, resident: bool) -> dict[str, tuple[int, int]]:
-    """Where each output lies in the readback buffer, after the status word."""
-    regions, offset = {}, _STATUS_BYTES
-    for name, output in () if resident else plan.program.outputs.items():
-        size = int(layout.nbytes(output.dtype, prod(plan.output_shapes[name])))
-        regions[name] = (offset, padded(size))
-        offset += padded(size)
-    return regions
+    pieces: dict[int, Prepared] = field(default_factory=dict)
 
 
 class Runner:
@@ -64,8 +56,6 @@ class Runner:
         self._slots: list[wgpu.GPUBuffer] = []
         self._readbacks: dict[int, wgpu.GPUBuffer] = {}
         self._status: wgpu.GPUBuffer | None = None
-        self._prepared: OrderedDict[tuple[Plan, int], wgpu.GPUCommandBuffer] = OrderedDict()
-        self._previous: list[Plan] = []
 
     @property
     def weight_bytes(self) -> int:
@@ -77,13 +67,12 @@ class Runner:
 
     def trim(self) -> None:
         """Free everything but the weights."""
-        self._slots, self._readbacks, self._status, self._previous = [], {}, None, []
+        self._slots, self._readbacks, self._status = [], {}, None
         self._forget_bindings()
 
     def _forget_bindings(self) -> None:
-        self._prepared.clear()
         for loaded in self._loaded.values():
-            loaded.groups = []
+            loaded.groups, loaded.pieces = [], {}
 
     def _load(self, program: Program) -> Loaded:
         if program not in self._loaded:
@@ -98,16 +87,18 @@ class Runner:
             self._loaded[program] = Loaded(self.device.pipelines(program.dispatches), uniforms)
         return self._loaded[program]
 
+    def _grown(self, buffer: wgpu.GPUBuffer, size: int) -> int:
+        return max(size, min(int(buffer.size * _GROWTH), self.device.limits.binding_bytes))
+
     def _reserve(self, plan: Plan) -> None:
         for slot, size in enumerate(plan.slot_bytes):
             if slot == len(self._slots):
                 self._slots.append(self.device.buffer(size))
             elif self._slots[slot].size < size:
-                roomy = min(int(self._slots[slot].size * _GROWTH), self.device.limits.binding_bytes)
                 self._forget_bindings()
-                self._slots[slot] = self.device.buffer(max(size, roomy))
+                self._slots[slot] = self.device.buffer(self._grown(self._slots[slot], size))
         if plan.program.status and not self._status:
-            self._status = self.device.buffer(_STATUS_BYTES)
+            self._status = self.device.buffer(STATUS_BYTES)
 
     def _memory(self, program: Program, buffer: Buffer) -> wgpu.GPUBuffer:
         if buffer is program.status:
@@ -147,52 +138,59 @@ class Runner:
                 device.write(memory, dtypes.to_storage(np.asarray(value)))
         return loaded
 
-    def _encode(self, plan: Plan, index: int, resident: bool = False) -> wgpu.GPUCommandBuffer:
-        program, loaded = plan.program, self._loaded[plan.program]
-        encoder = self.device.handle.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        for pipeline, group, workgroups in zip(loaded.pipelines, loaded.groups, plan.workgroups):
-            compute.set_pipeline(pipeline.handle)
-            compute.set_bind_group(0, group)
-            compute.dispatch_workgroups(*grid(workgroups))
-        compute.end()
-        regions = _regions(plan, resident)
-        size = _STATUS_BYTES + sum(size for _, size in regions.values())
-        if index not in self._readbacks or self._readbacks[index].size < size:
-            self._prepared.clear()
-            roomy = int(self._readbacks[index].size * _GROWTH) if index in self._readbacks else 0
-            self._readbacks[index] = self.device.buffer(
-                max(size, min(roomy, self.device.limits.buffer_bytes)), READBACK
-            )
-        for name, region in regions.items():
-            encoder.copy_buffer_to_buffer(
-                self._memory(program, program.outputs[name].buffer), 0, self._readbacks[index], *region
-            )
-        if program.status:
-            encoder.copy_buffer_to_buffer(self._status, 0, self._readbacks[index], 0, _STATUS_BYTES)
-            encoder.clear_buffer(self._status)
-        return encoder.finish()
+    def _readback(self, index: int, size: int) -> wgpu.GPUBuffer:
+        old = self._readbacks.get(index)
+        if old is None or old.size < size:
+            for loaded in self._loaded.values():
+                loaded.pieces.pop(index, None)
+            self._readbacks[index] = self.device.buffer(self._grown(old, size) if old else size, READBACK)
+        return self._readbacks[index]
+
+    def _prepare(self, plan: Plan, loaded: Loaded, index: int, resident: bool) -> Prepared:
+        """Commands that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
+        program, known = plan.program, loaded.pieces.get(index)
+        if known and known.uniforms is plan.uniforms and resident != bool(known.recording.offsets):
+            return known
+        extents = Extents(plan.workgroups, []) if resident else Extents.of(plan)
+        if known and resident != bool(known.recording.offsets):
+            extents = known.recording.extents.widened(extents)
+            if extents == known.recording.extents:
+                known.uniforms = plan.uniforms
+                return known
+        outputs = [] if resident else [self._memory(program, output.buffer) for output in program.outputs.values()]
+        readback = self._readback(index, STATUS_BYTES + sum(extents.output_bytes))
+        status = self._status if program.status else None
+        recording = Recording(extents, loaded.pipelines, loaded.groups, outputs, status, readback)
+        loaded.pieces[index] = Prepared(plan.uniforms, recording)
+        return loaded.pieces[index]
+
+    def _encode_ahead(self, prepared: Prepared) -> None:
+        encoder = prepared.recording.encode(self.device.handle)
+        is_long = len(prepared.recording.extents.workgroups) >= _LONG_PROGRAM
+        prepared.next_commands = self.device.start(encoder.finish, in_background=is_long)
 
     def run(self, pieces: Sequence[Piece], resident: bool = False) -> dict[str, Any]:
         """Outputs of several pieces are joined along their first axis. `resident` leaves them on the device."""
-        waiting = None
+        device, waiting = self.device, None
         try:
-            with self.device.exclusive, gpu_faults():
+            with device.exclusive, gpu_faults():
+                submitted = []
                 for index, piece in enumerate(pieces):
-                    self.stage(piece)
-                    ready = None if resident else self._prepared.pop((piece.plan, index), None)
-                    self.device.queue.submit([ready or self._encode(piece.plan, index, resident)])
+                    prepared = self._prepare(piece.plan, self.stage(piece), index, resident)
+                    commands, prepared.next_commands = prepared.next_commands, None
+                    device.queue.submit([commands() if commands else prepared.recording.encode(device.handle).finish()])
+                    submitted.append(prepared)
                 plans = [piece.plan for piece in pieces]
                 results = self._keep(plans[0]) if resident else self._allocate_results(plans)
-                if resident and not plans[0].program.status:
-                    return results
+                # The next run is encoded while the GPU works on this one.
+                for prepared in submitted:
+                    self._encode_ahead(prepared)
                 done = dict.fromkeys(results, 0)
-                for index, plan in enumerate(plans):
-                    waiting = self._readbacks[index].map_async(wgpu.MapMode.READ)
-                    if index == 0 and not resident:
-                        self._prepare(plans)
-                    waiting.sync_wait()
-                    self._collect(plan, self._readbacks[index], results, done, resident)
+                for plan, prepared in zip(plans, submitted):
+                    if plan.program.status or not resident:
+                        waiting = prepared.recording.readback.map_async(wgpu.MapMode.READ)
+                        waiting.sync_wait()
+                        self._collect(plan, prepared.recording, results, done)
                 return results
         except Declined:
             raise
@@ -201,16 +199,6 @@ class Runner:
             abandon(waiting)
             self.trim()
             raise
-
-    def _prepare(self, plans: list[Plan]) -> None:
-        """While the GPU works, encode the next run, if the shapes seem to repeat."""
-        if plans == self._previous or not self._previous:
-            for index, plan in enumerate(plans):
-                if self._loaded[plan.program].groups:
-                    self._prepared[plan, index] = self._encode(plan, index)
-            while len(self._prepared) > max(_PREPARED, len(plans)):
-                self._prepared.popitem(last=False)
-        self._previous = plans
 
     def _keep(self, plan: Plan) -> dict[str, Any]:
         return {
@@ -230,16 +218,15 @@ class Runner:
             results[name] = np.empty(shape, output.dtype.numpy())
         return results
 
-    def _collect(
-        self, plan: Plan, readback: wgpu.GPUBuffer, results: dict[str, Any], done: dict[str, int], resident: bool
-    ) -> None:
-        data = np.frombuffer(readback.read_mapped(copy=False), np.uint8)
+    def _collect(self, plan: Plan, recording: Recording, results: dict[str, Any], done: dict[str, int]) -> None:
+        data = np.frombuffer(recording.readback.read_mapped(copy=False), np.uint8)
         gave_up = plan.program.status and data[0]
-        for name, (offset, size) in _regions(plan, resident).items():
+        regions = zip(plan.program.outputs.items(), recording.offsets, recording.extents.output_bytes)
+        for (name, output), offset, size in regions:
             count = prod(plan.output_shapes[name])
-            values = dtypes.from_storage(data[offset : offset + size], plan.program.outputs[name].dtype, count)
+            values = dtypes.from_storage(data[offset : offset + size], output.dtype, count)
             self.device.copy(results[name].reshape(-1)[done[name] : done[name] + count], values)
             done[name] += count
-        readback.unmap()
+        recording.readback.unmap()
         if gave_up:
             raise Declined("an index is out of range, or an int64 result does not fit the 32-bit integers of WGSL")

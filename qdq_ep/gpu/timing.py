@@ -5,10 +5,13 @@ import time
 import numpy as np
 import wgpu
 
+from .commands import grid
 from .device import READBACK, Device, gpu_faults
-from .runner import Loaded, Piece, Runner, grid
+from .runner import Loaded, Piece, Runner
 
 _PASSES_PER_QUERY_SET = 2048  # WebGPU allows 4096 queries in a set
+_BURST_SECONDS = 0.03
+_STEADY_SECONDS = 0.4  # with no gain
 
 
 def wait(device: Device) -> None:
@@ -54,21 +57,41 @@ def _by_host_clock(device: Device, loaded: Loaded, piece: Piece, index: int, rep
     return (time.perf_counter() - start) / repeats
 
 
+def _sample(device: Device, loaded: Loaded, piece: Piece, repeats: int) -> list[float]:
+    indices = range(len(piece.plan.workgroups))
+    if not device.has_timestamps:
+        return [_by_host_clock(device, loaded, piece, index, repeats) for index in indices]
+    sets = (indices[start : start + _PASSES_PER_QUERY_SET] for start in indices[::_PASSES_PER_QUERY_SET])
+    return [seconds for part in sets for seconds in _by_timestamps(device, loaded, piece, part, repeats)]
+
+
 def time_dispatches(runner: Runner, piece: Piece, samples: int, repeats: int = 1) -> np.ndarray:
     """Seconds, as [sample][dispatch]. Each sample runs the plan in order, and each dispatch `repeats` times over.
 
     Without timestamp queries the host's clock is used, and each figure includes a round trip.
     """
-    device, count = runner.device, len(piece.plan.workgroups)
-    seconds = np.zeros((samples, count))
+    device = runner.device
+    seconds = np.zeros((samples, len(piece.plan.workgroups)))
     with device.exclusive, gpu_faults():
         for sample in seconds:
             loaded = runner.stage(piece)
             wait(device)
-            if not device.has_timestamps:
-                sample[:] = [_by_host_clock(device, loaded, piece, index, repeats) for index in range(count)]
-                continue
-            for start in range(0, count, _PASSES_PER_QUERY_SET):
-                indices = range(start, min(start + _PASSES_PER_QUERY_SET, count))
-                sample[start : indices.stop] = _by_timestamps(device, loaded, piece, indices, repeats)
+            sample[:] = _sample(device, loaded, piece, repeats)
     return seconds
+
+
+def time_sustained(runner: Runner, piece: Piece) -> np.ndarray:
+    """The best seconds of each dispatch under steady load. An idle GPU lowers its clock, and is slow to raise it."""
+    device = runner.device
+    with device.exclusive, gpu_faults():
+        loaded = runner.stage(piece)
+        wait(device)
+        best = np.array(_sample(device, loaded, piece, 1))
+        repeats = int(np.clip(_BURST_SECONDS / max(best.sum(), 1e-6), 1, 1000))
+        end = time.perf_counter() + _STEADY_SECONDS
+        while time.perf_counter() < end:
+            sample = _sample(device, loaded, piece, repeats)
+            if sum(sample) < 0.97 * best.sum():
+                end = time.perf_counter() + _STEADY_SECONDS
+            best = np.minimum(best, sample)
+    return best

@@ -291,7 +291,7 @@ class Builder:
             self.submit(shader)
 
     def shader(self, columns: range | None = None) -> Shader:
-        return Shader(self.status, self.limits.binding_bytes, columns)
+        return Shader(self.status, self.limits, columns)
 
     def submit(self, shader: Shader) -> None:
         assert shader.dispatch

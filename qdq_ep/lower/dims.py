@@ -163,12 +163,14 @@ def pin(size: Size) -> int:
 
 def same(left: Size, right: Size) -> bool:
     """Equal for every shape. Like `multiple_of` and `quotient`, it leaves no guard."""
-    if isinstance(left, Dim) and isinstance(right, Dim):
-        if left.value != right.value:
-            return False
-        left, right = left.monomial(), right.monomial()
-        return left.coefficient == right.coefficient and left.atoms == right.atoms
-    return not isinstance(left, Dim) and not isinstance(right, Dim) and left == right
+    if left is right:
+        return True
+    if type(left) is not Dim:
+        return type(right) is not Dim and left == right
+    if type(right) is not Dim or left.value != right.value:
+        return False
+    left, right = left.monomial(), right.monomial()
+    return left.coefficient == right.coefficient and left.atoms == right.atoms
 
 
 def same_shape(left: Shape, right: Shape) -> bool:

@@ -85,6 +85,12 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def preload() -> None:
+    """Compile the templates ahead of their first use."""
+    for name in _environment().list_templates(["jinja"]):
+        _environment().get_template(name)
+
+
 @functools.lru_cache(maxsize=1024)
 def render(template: str, **context: Hashable) -> str:
     return _environment().get_template(template).render(context)

@@ -20,6 +20,7 @@ class Limits(NamedTuple):
     buffer_bytes: int = 256 << 20
     storage_bindings: int = 8
     workgroup_bytes: int = 16 << 10
+    ieee_half: bool = False  # whether its float16 built-ins have been found exact
 
 
 class Binding(NamedTuple):
@@ -126,6 +127,16 @@ class Plan:
 
     def size(self, size: Size) -> int:
         return self._values[id(size)] if isinstance(size, Dim) else size
+
+    @property
+    def operations(self) -> int:
+        return sum(self.size(dispatch.operations) for dispatch in self.program.dispatches)
+
+    @property
+    def crossing_bytes(self) -> int:
+        """Uploaded and read back."""
+        buffers = [*self.program.inputs.values(), *(output.buffer for output in self.program.outputs.values())]
+        return sum(self.size(buffer.nbytes) for buffer in buffers)
 
     def traffic(self, dispatch: Dispatch) -> int:
         """The bytes that a dispatch must move, counting each of its buffers once."""

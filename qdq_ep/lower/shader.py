@@ -10,7 +10,7 @@ from .. import dtypes
 from . import layout, library
 from .address import Address, Space, locate, span
 from .dims import Dim, Size, pin, same_shape
-from .program import BINDING_ALIGNMENT, Binding, Dispatch
+from .program import BINDING_ALIGNMENT, Binding, Dispatch, Limits
 from .tensor import Apply, Buffer, Tensor, View
 
 
@@ -60,9 +60,9 @@ def _as_register(data: np.ndarray, dtype: DataType) -> int:
 
 
 class Shader:
-    def __init__(self, status: Buffer, binding_bytes: int, columns: range | None = None) -> None:
+    def __init__(self, status: Buffer, limits: Limits, columns: range | None = None) -> None:
         """With `columns`, a buffer that is too large is bound only where those columns read it."""
-        self._status, self._binding_bytes, self._columns = status, binding_bytes, columns
+        self._status, self._limits, self._columns = status, limits, columns
         self._bindings: dict[tuple[Binding, str], str] = {}
         self._uniforms: list[Size] = []
         self._fields: dict[str, str] = {}
@@ -78,7 +78,7 @@ class Shader:
     def fits(self) -> bool:
         """Whether the adapter can bind everything."""
         sizes = (b.window[1] if b.window else b.buffer.nbytes for b, _ in self._bindings)
-        return all(size <= self._binding_bytes for size in sizes)
+        return all(size <= self._limits.binding_bytes for size in sizes)
 
     def uniform(self, value: Size) -> str:
         self._uniforms.append(value)
@@ -106,7 +106,7 @@ class Shader:
         assert view.buffer
         bits = dtypes.storage_bits(view.dtype)
         element = quad_element(view.dtype)
-        if self._columns is None or view.picks or view.buffer.nbytes <= self._binding_bytes:
+        if self._columns is None or view.picks or view.buffer.nbytes <= self._limits.binding_bytes:
             return self.bind(view.buffer, element, writable), self.position(address)
         low, high = span(address, self._columns.start, self._columns.stop - 1)
         start = max(low, 0) * bits // 8 // BINDING_ALIGNMENT * BINDING_ALIGNMENT
@@ -201,6 +201,7 @@ class Shader:
             functions=tuple(self._functions),
             output=self._output,
             integer=integer,
+            ieee_half=self._limits.ieee_half,
             **spelled,
             **context,
         )

@@ -14,41 +14,42 @@ from .gpu_island import GpuIsland, Run
 _CORE_INTEGER_OPERATIONS = 300e9  # a second
 _CORE_FLOAT_OPERATIONS = 100e9
 _CORE_ELEMENTS = 1.5e9  # results written a second
-_CPU_KERNEL_SECONDS = 5e-6
-_KERNEL_EFFICIENCY = 0.4  # the share of the adapter's ceilings that a typical kernel reaches
-
-
-def _work(plan: Plan) -> tuple[int, int, int]:
-    """Integer operations, float operations and result elements."""
-    dispatches = plan.program.dispatches
-    integer = sum(plan.size(d.operations) for d in dispatches if d.integer)
-    return (
-        integer,
-        sum(plan.size(d.operations) for d in dispatches) - integer,
-        sum(plan.size(d.elements) for d in dispatches),
-    )
+_CPU_KERNEL_SECONDS = 2e-6
+_CPU_FORK_SECONDS = 15e-6  # to share a kernel among the cores; a shorter kernel runs on one
+_KERNEL_EFFICIENCY = 0.4  # the share of the adapter's ceiling that a typical kernel reaches
+_FLOAT_COST = 2.5  # of a float operation on a GPU, in 8-bit operations
+_ELEMENT_COST = 100  # of a result element, likewise
 
 
 def cpu_seconds(plan: Plan, cores: int) -> float:
-    integer, floating, elements = _work(plan)
-    serial = integer / _CORE_INTEGER_OPERATIONS + floating / _CORE_FLOAT_OPERATIONS + elements / _CORE_ELEMENTS
-    return serial / cores + len(plan.workgroups) * _CPU_KERNEL_SECONDS
+    total = 0.0
+    for dispatch in plan.program.dispatches:
+        rate = _CORE_INTEGER_OPERATIONS if dispatch.integer else _CORE_FLOAT_OPERATIONS
+        serial = plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) / _CORE_ELEMENTS
+        total += _CPU_KERNEL_SECONDS + min(serial, serial / cores + _CPU_FORK_SECONDS)
+    return total
+
+
+def _gpu_work(plan: Plan) -> float:
+    """In 8-bit operations."""
+    return sum(
+        plan.size(d.operations) * (1 if d.integer else _FLOAT_COST) + plan.size(d.elements) * _ELEMENT_COST
+        for d in plan.program.dispatches
+    )
 
 
 def require_gain(island: GpuIsland, run: Run) -> None:
     """Raises Declined, with both estimates, unless the GPU should win."""
-    costs = calibration(island.device)
-    cpu, gpu = 0.0, costs.round_trip
-    for plan, _ in run.pieces:
-        program = plan.program
-        integer, floating, _ = _work(plan)
-        crossing = [*program.inputs.values(), *(output.buffer for output in program.outputs.values())]
-        cpu += cpu_seconds(plan, os.cpu_count() or 1)
-        gpu += sum(plan.size(buffer.nbytes) for buffer in crossing) / costs.bus_bytes
-        gpu += len(plan.workgroups) * costs.dispatch
-        if gpu < cpu:  # only then is it worth compiling the probes
-            gpu += (integer / costs.integer_operations + floating / costs.float_operations) / _KERNEL_EFFICIENCY
+    costs, plans = calibration(island.device), [piece.plan for piece in run.pieces]
+    cpu = sum(cpu_seconds(plan, os.cpu_count() or 1) for plan in plans)
+    # Each further term is measured only while the GPU is still ahead.
+    gpu = costs.round_trip
+    if gpu < cpu:
+        gpu += sum(plan.crossing_bytes for plan in plans) / costs.bus_bytes
+    if gpu < cpu:
+        encoding = sum(len(plan.workgroups) for plan in plans) * costs.dispatch
+        gpu += max(encoding, sum(map(_gpu_work, plans)) / costs.quick_operations / _KERNEL_EFFICIENCY)
     if gpu >= cpu:
         raise Declined(
-            f"auto: its island would take about {gpu * 1e3:.2g} ms on the GPU and {cpu * 1e3:.2g} ms on the CPU"
+            f"auto: its island would take {gpu * 1e3:.2g} ms or more on the GPU, and about {cpu * 1e3:.2g} ms on the CPU"
         )

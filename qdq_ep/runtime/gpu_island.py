@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx_ir import DataType
 
 from ..errors import Declined
 from ..gpu.adapters import check_process
+from ..gpu.calibration import calibration
 from ..gpu.device import Device
 from ..gpu.runner import Piece, Runner
 from ..graph.graph import Evaluate, Graph
@@ -20,7 +22,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 _CACHED_PROGRAMS = 32
 _CACHED_PLANS = 512
-# A piece's upload overlaps with the computing of the one before, but small pieces leave the GPU idle.
+# A piece's upload overlaps with the computing of the one before. But small pieces leave the GPU idle, and each costs
+# the host an encoding, so cutting pays only where computing takes much longer than uploading.
+_OPERATIONS_PER_BYTE = 4000
 _PIECE_BYTES = 8 << 20
 _MOST_OVERLAPPED_PIECES = 4
 
@@ -40,7 +44,9 @@ class Run(NamedTuple):
 class GpuIsland:
     def __init__(self, graph: Graph, island: Island, evaluate: Evaluate, device: Device, fuse: bool = True) -> None:
         self.island, self.device = island, device
-        self.lowering = Lowering(graph, island, evaluate, device.limits, fuse)
+        values = (value for node in island.nodes for value in (*graph.reads[node], *node.outputs))
+        ieee_half = any(value.dtype == DataType.FLOAT16 for value in values) and calibration(device).has_ieee_half
+        self.lowering = Lowering(graph, island, evaluate, device.limits._replace(ieee_half=ieee_half), fuse)
         self.runner = Runner(device)
         self.lock = threading.RLock()
         self._programs: list[Traced] = []
@@ -89,7 +95,8 @@ class GpuIsland:
                 return Run(traced, [Piece(plan, inputs)])
             batch = inputs[min(traced.batched)].shape[0] if traced.batched else 1
             upload = sum(inputs[name].nbytes for name in traced.batched if isinstance(inputs[name], np.ndarray))
-            count = max(1 + traced.oversize, min(upload // _PIECE_BYTES, _MOST_OVERLAPPED_PIECES))
+            overlaps = upload >= 2 * _PIECE_BYTES and plan.operations >= _OPERATIONS_PER_BYTE * upload
+            count = max(1 + traced.oversize, min(upload // _PIECE_BYTES, _MOST_OVERLAPPED_PIECES) * overlaps)
             if count == 1 or (batch == 1 and not traced.oversize):
                 return Run(traced, [Piece(plan, inputs)])
             rows = batch

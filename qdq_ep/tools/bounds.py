@@ -13,10 +13,8 @@ from .units import unit_model
 
 Values = Mapping[ir.Value, np.ndarray]
 
-_SUMS = (
-    """Conv ConvTranspose MatMul Gemm AveragePool GlobalAveragePool ReduceMean ReduceSum ReduceL2
+_SUMS = """Conv ConvTranspose MatMul Gemm AveragePool GlobalAveragePool ReduceMean ReduceSum ReduceL2
     Resize Sum""".split()
-)
 _OPAQUE_SUMS = ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm")
 _ACTIVATIONS = """Sigmoid Tanh Erf Log HardSigmoid HardSwish Gelu BiasGelu FastGelu QuickGelu Swish""".split()
 _ROUNDED = (

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from ..cpu.island import Oracle
 from ..errors import AdapterError, InputError
 from ..gpu.calibration import calibration
-from ..gpu.timing import time_dispatches
+from ..gpu.timing import time_sustained
 from ..graph.graph import Graph
 from ..lower import library
 from ..lower.program import Limits
@@ -72,7 +72,10 @@ class Case:
         graph = helper.make_graph(
             nodes,
             self.name,
-            [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()],
+            [
+                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+                for n, a in feed.items()
+            ],
             [onnx.ValueInfoProto(name=name) for name in outputs],
             [numpy_helper.from_array(array, name) for name, array in arrays.items() if name not in feed],
         )
@@ -120,8 +123,7 @@ def _time_case(package: str, case: Case, adapter: int | str | None) -> KernelTim
     on_gpu = engine.gpu_island(island)
     piece, *_ = on_gpu.prepare(feed, whole=True).pieces
     timed = {i: d for i, d in enumerate(piece.plan.program.dispatches) if d.kernel in case.kernels}
-    repeats = 1 if engine.adapter and engine.adapter.is_software else 20
-    seconds = float(np.median(time_dispatches(on_gpu.runner, piece, 3, repeats)[:, list(timed)].sum(1)))
+    seconds = float(time_sustained(on_gpu.runner, piece)[list(timed)].sum())
     rate = sum(map(piece.plan.traffic, timed.values())) / seconds
     operations = sum(piece.plan.size(dispatch.operations) for dispatch in timed.values())
     copy_rate = calibration(engine.device).memory_bytes

@@ -9,7 +9,9 @@ from qdq_ep import dtypes
 
 CODES = [dtype.numpy() for dtype in sorted(dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS)]
 REALS = [np.dtype(dtype) for dtype in (np.float32, np.float16, ml_dtypes.bfloat16)]
-SPECIALS = f32([0, -0.0, np.inf, -np.inf, 1e-45, -1e-40, 1.2e-38, 3.4e38, -3e9, 65504, 65520, 6e-8, 448, 464, 480, 61440])
+SPECIALS = f32(
+    [0, -0.0, np.inf, -np.inf, 1e-45, -1e-40, 1.2e-38, 3.4e38, -3e9, 65504, 65520, 6e-8, 448, 464, 480, 61440]
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

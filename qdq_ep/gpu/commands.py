@@ -1,0 +1,83 @@
+"""A program's dispatches and readback, encoded with room for similar shapes."""
+
+from math import prod
+from typing import NamedTuple
+
+import wgpu
+
+from ..lower import layout
+from ..lower.program import Plan
+from .device import Pipeline, padded
+
+STATUS_BYTES = 16  # they lead the readback
+
+_MOST_WORKGROUPS = 65535  # in one dimension
+_MOST_WASTE = 3  # how much larger than a plan's own the extents that serve it may be
+
+
+class Extents(NamedTuple):
+    """How much a command buffer launches and reads back. Kernels ignore spare workgroups."""
+
+    workgroups: list[int]
+    output_bytes: list[int]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Extents":
+        outputs = plan.program.outputs.items()
+        return cls(
+            plan.workgroups,
+            [padded(int(layout.nbytes(y.dtype, prod(plan.output_shapes[name])))) for name, y in outputs],
+        )
+
+    def widened(self, needed: "Extents") -> "Extents":
+        """Extents that serve both, unless they would waste too much on `needed`."""
+        wider = Extents(*(list(map(max, own, other)) for own, other in zip(self, needed)))
+        return wider if all(sum(wide) <= _MOST_WASTE * sum(own) for wide, own in zip(wider, needed)) else needed
+
+
+def grid(workgroups: int) -> tuple[int, int]:
+    height = max(1, -(-workgroups // _MOST_WORKGROUPS))
+    return -(-workgroups // height), height
+
+
+class Recording:
+    """Everything that one command buffer does. A command buffer runs only once, so it is encoded for every run."""
+
+    def __init__(
+        self,
+        extents: Extents,
+        pipelines: list[Pipeline],
+        groups: list[wgpu.GPUBindGroup],
+        outputs: list[wgpu.GPUBuffer],
+        status: wgpu.GPUBuffer | None,
+        readback: wgpu.GPUBuffer,
+    ) -> None:
+        self.extents, self.readback, self._status = extents, readback, status
+        handles = [pipeline.handle for pipeline in pipelines]
+        changes = [handle if handle is not before else None for handle, before in zip(handles, [None, *handles])]
+        self._dispatches = [
+            (change, group, *grid(count)) for change, group, count in zip(changes, groups, extents.workgroups)
+        ]
+        self.offsets = [STATUS_BYTES + sum(extents.output_bytes[:index]) for index in range(len(outputs))]
+        self._copies = list(zip(outputs, self.offsets, extents.output_bytes))
+
+    def encode(self, device: wgpu.GPUDevice) -> wgpu.GPUCommandEncoder:
+        encoder = device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        set_pipeline, set_bind_group, dispatch = (
+            compute.set_pipeline,
+            compute.set_bind_group,
+            compute.dispatch_workgroups,
+        )
+        for pipeline, group, width, height in self._dispatches:
+            if pipeline:
+                set_pipeline(pipeline)
+            set_bind_group(0, group)
+            dispatch(width, height)
+        compute.end()
+        for source, offset, size in self._copies:
+            encoder.copy_buffer_to_buffer(source, 0, self.readback, offset, size)
+        if self._status:
+            encoder.copy_buffer_to_buffer(self._status, 0, self.readback, 0, STATUS_BYTES)
+            encoder.clear_buffer(self._status)
+        return encoder

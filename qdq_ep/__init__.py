@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import AdapterError, FallbackWarning, InputError, ModelError, QdqError
+from .errors import AdapterError, ClosedError, FallbackWarning, InputError, ModelError, OperandError, QdqError
 
 if TYPE_CHECKING:
     from onnxruntime import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 
     from .binding import IOBinding, OrtValue
+    from .graph.declared import ModelMetadata, NodeArg
     from .session import InferenceSession, get_available_providers
     from .tools.accuracy import Accuracy, measure_accuracy
     from .tools.bench import Benchmark, bench
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "onnxruntime": ("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
     ".binding": ("IOBinding", "OrtValue"),
+    ".graph.declared": ("ModelMetadata", "NodeArg"),
     ".session": ("InferenceSession", "get_available_providers"),
     ".tools.accuracy": ("Accuracy", "measure_accuracy"),
     ".tools.bench": ("Benchmark", "bench"),
@@ -32,6 +34,7 @@ __all__ = [
     "Accuracy",
     "AdapterError",
     "Benchmark",
+    "ClosedError",
     "Comparison",
     "ExecutionMode",
     "Explanation",
@@ -41,6 +44,9 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OperandError",
     "OrtValue",
     "Profile",
     "QdqError",

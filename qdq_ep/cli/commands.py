@@ -210,7 +210,7 @@ def bench(
     seed: Seed = 0,
     placement: Placement = "auto",
     adapter: Adapter = None,
-    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long each contestant runs.")] = 2.0,
+    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long each contestant runs.")] = 3.0,
     webgpu: Annotated[bool, Option(help="Whether onnxruntime's WebGPU provider competes.")] = True,
     as_json: Json = False,
 ) -> None:

@@ -90,7 +90,6 @@ def report(result: Profile) -> Report:
     wall = result.wall
     facts = [
         Fact("Adapter", result.adapter or "none in use"),
-        Fact(f"p10 to p90 of {result.runs} runs", f"{text.seconds(wall.p10)} to {text.seconds(wall.p90)}"),
         Fact("Q and DQ", f"{text.share(result.lone_qdq_share)} lone, {text.share(result.fused_qdq_share)} fused"),
     ]
     spans = [asdict(span) | {"time": text.seconds(span.seconds)} for span in result.timeline]
@@ -108,7 +107,7 @@ def report(result: Profile) -> Report:
     parts = [(part, time, time / wall.median) for part, time in result.parts.items() if time]
     totals = [(t.op_type, t.provider, t.kernels, t.seconds, t.seconds / wall.median) for t in result.op_types]
     return Report(
-        f"{text.seconds(wall.median)} a run",
+        f"{text.seconds(wall.median)} a run (p10 {text.seconds(wall.p10)}, p90 {text.seconds(wall.p90)})",
         result.model,
         facts=facts,
         charts=charts,

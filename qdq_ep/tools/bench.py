@@ -53,11 +53,11 @@ def bench(
     *,
     placement: str = "auto",
     adapter: int | str | None = None,
-    seconds: float = 2.0,
+    seconds: float = 3.0,
     webgpu: bool = True,
     progress: Track = quietly,
 ) -> Benchmark:
-    """Each contestant runs for about `seconds` after its first result, and five times at least."""
+    """Each contestant runs for about `seconds` after its first result, warm-up included, and five times at least."""
     names = [OURS, ORT_CPU, ORT_WEBGPU] if webgpu else [OURS, ORT_CPU]
     ours, *peers = (
         _in_own_process(Entry(name, model, dict(feed), placement, adapter, seconds))

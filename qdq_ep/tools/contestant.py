@@ -16,11 +16,10 @@ from ..cpu import peers
 from ..errors import FallbackWarning, QdqError
 from ..graph.load import ModelSource
 from ..session import InferenceSession
-from .stopwatch import Spread, repeat
+from .stopwatch import WARM_UP_SECONDS, Spread, repeat
 
 OURS, ORT_CPU, ORT_WEBGPU = "qdq_ep", "onnxruntime CPU", "onnxruntime WebGPU"
 
-_WARM_UP = 0.2  # of the time given
 _FEWEST_RUNS = 3
 
 
@@ -64,8 +63,9 @@ def _measure(entry: Entry) -> Contestant:
     session = _open(entry)
     session.run(None, entry.feed)
     first_result = time.perf_counter() - start
-    repeat(lambda: session.run(None, entry.feed), 2, _WARM_UP * entry.seconds)
-    times = repeat(lambda: session.run(None, entry.feed), _FEWEST_RUNS, (1 - _WARM_UP) * entry.seconds)
+    warm_up = min(WARM_UP_SECONDS, entry.seconds / 2)
+    repeat(lambda: session.run(None, entry.feed), 2, warm_up)
+    times = repeat(lambda: session.run(None, entry.feed), _FEWEST_RUNS, entry.seconds - warm_up)
     spread = Spread.of(times)
     note = _where(session) if entry.name == OURS else f"version {onnxruntime.__version__}, default options"
     return Contestant(entry.name, note, spread.median, spread.p10, spread.p90, len(times), first_result)

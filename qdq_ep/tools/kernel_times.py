@@ -78,11 +78,13 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
             key = position, dispatch.kernel, dispatch.origins, dispatch.integer
             samples[key] += times[:, position]
             work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.operations)
-    ceilings, found = calibration(runner.device), []
-    for key, times in samples.items():
+    ceilings, found, name = calibration(runner.device), [], ""
+    # Backwards, so that a change of layout, which has no node of its own, takes the name of the kernel after it.
+    for key, times in reversed(samples.items()):
         _, kernel, origins, integer = key
         nodes = sorted((node for node in origins if isinstance(node, ir.Node)), key=graph.position.__getitem__)
         main, seconds = _main_node(nodes) if nodes else None, Spread.of(times)
+        name = graph.names[main] if main else name
         nbytes, operations = work[key].tolist()
         elapsed = max(seconds.median, 1e-9)
         fastest = {"memory": nbytes / ceilings.memory_bytes}
@@ -91,7 +93,7 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
         bound = max(fastest, key=fastest.__getitem__)
         found.append(
             KernelProfile(
-                graph.names[main] if main else "",
+                name,
                 main.op_type if main else "Copy",
                 tuple(dict.fromkeys(graph.names[node] for node in nodes)),
                 "wgpu",
@@ -108,7 +110,7 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
                 fastest[bound] / elapsed,
             )
         )
-    return found
+    return found[::-1]
 
 
 def upload_seconds(runner: Runner, pieces: Sequence[Piece], runs: int) -> float:

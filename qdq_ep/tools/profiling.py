@@ -15,7 +15,7 @@ from ..runtime.engine import Engine, Executed
 from .explanation import crossings
 from .kernel_times import WARM_UP, KernelProfile, cpu_kernels, gpu_kernels, readback_seconds, upload_seconds
 from .running import Feed, Subject, Track, adapter_name, as_session, quietly, settled_run
-from .stopwatch import Spread, repeat
+from .stopwatch import WARM_UP_SECONDS, Spread, repeat
 
 GPU, CPU, UPLOAD, READBACK, HOST, OVERLAP = PARTS = "GPU kernels", "CPU nodes", "upload", "readback", "host", "overlap"
 
@@ -155,6 +155,8 @@ def profile(
         raise InputError(f"runs is {runs}, but must be at least 1")
     engine = as_session(model, placement, adapter).engine_for(feed)
     steps, values = settled_run(engine, feed)
+    if any(step.run for step in steps) and engine.adapter and not engine.adapter.is_software:
+        repeat(lambda: engine.run(feed), 1, WARM_UP_SECONDS)
     wall, island_walls = _time_runs(engine, feed, steps, values, runs, progress)
     moved: dict[str, list[int]] = {direction: [0] * len(steps) for direction in (UPLOAD, READBACK)}
     for crossing in crossings(engine, steps, values):

@@ -1,23 +1,18 @@
 """Seeded inputs that a model accepts: token ids inside the vocabulary, masks that hide nothing, positive scales."""
 
-import os
-import sys
 from collections.abc import Mapping, Sequence
-from math import prod
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
 from ..errors import InputError
 from ..graph.graph import Graph, attributes, is_op
-from ..runtime.feeds import stated_shape, unknown_name
+from ..runtime.feeds import require_memory, stated_shape, unknown_name
 from .input_files import Arrays, check_arrays
 
 _IMAGE_SIDE, _CHANNELS, _LENGTH = 224, 3, 128
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand", "Transpose")
-_COPIES = 2  # a run holds an input at least twice
 
 
 def _usual_size(axis: int, rank: int) -> int:
@@ -65,32 +60,19 @@ def _values(graph: Graph, value: ir.Value, shape: tuple[int, ...], rng: np.rando
     if "token_type" in name or "segment" in name:
         return np.zeros(shape, dtype.numpy())
     if dtype in dtypes.QUANTIZED_INTEGERS:
-        limits = ml_dtypes.iinfo(dtype.numpy())
-        return rng.integers(int(limits.min), int(limits.max) + 1, shape, np.int32)
+        drawn = dtype.numpy() if dtype.bitwidth >= 8 else np.dtype(np.int8)
+        return rng.integers(*dtypes.integer_range(dtype), shape, drawn, endpoint=True)
     if dtype == dtypes.BOOL or dtype.is_integer():
-        return rng.integers(0, _index_limit(graph, value), shape)
+        return rng.integers(0, _index_limit(graph, value), shape, dtype.numpy())
     return rng.uniform(0.01, 0.1, shape) if _is_scale(graph, value) else rng.standard_normal(shape, np.float32)
-
-
-def _machine_bytes() -> int:
-    """Windows never promises memory that it lacks, so the allocation itself tells there."""
-    return sys.maxsize if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _generate(graph: Graph, value: ir.Value, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
     if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING):
         raise InputError(f"input {value.name!r} is not a tensor of numbers, so it cannot be made at random")
     dtype = value.type.dtype.numpy()
-    nbytes = prod(shape) * dtype.itemsize
-    too_large = InputError(
-        f"input {value.name!r} of shape {list(shape)} takes {nbytes // 2**20:,} MiB, too much for this machine's memory"
-    )
-    if _COPIES * prod(shape) * max(dtype.itemsize, 4) > _machine_bytes():
-        raise too_large
-    try:
-        return np.asarray(_values(graph, value, shape, rng)).astype(dtype, copy=False)
-    except MemoryError:
-        raise too_large from None
+    require_memory(f"input {value.name!r}", shape, dtype)
+    return np.asarray(_values(graph, value, shape, rng)).astype(dtype, copy=False)
 
 
 def complete_feed(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+WARM_UP_SECONDS = 1.0  # an idle GPU lowers its clock, and needs about this much load to raise it
+
 
 @dataclass(frozen=True)
 class Spread:

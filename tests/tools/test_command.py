@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 from support import Net, assert_identical, oracle
 
+import qdq_ep
 from qdq_ep.lower import library
 
 HOSTILE = "[bold red]x[/]\x1b]0;title\x07\x1b[2J\x9b31m\n"
@@ -137,6 +138,10 @@ def test_kernels_lists_each_variant_and_hashes_each_file(command):
 def test_adapters(command):
     first = json.loads(command("adapters", "--json").out)[0]
     assert first["index"] == 0 and first["name"] in command("adapters").out
+
+
+def test_every_public_name_can_be_imported():
+    assert [name for name in qdq_ep.__all__ if not hasattr(qdq_ep, name)] == []
 
 
 def test_help_imports_no_heavy_library():

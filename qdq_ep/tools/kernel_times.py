@@ -78,13 +78,15 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
             key = position, dispatch.kernel, dispatch.origins, dispatch.integer
             samples[key] += times[:, position]
             work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.operations)
-    ceilings, found, name = calibration(runner.device), [], ""
-    # Backwards, so that a change of layout, which has no node of its own, takes the name of the kernel after it.
+    ceilings, found, name, op_type = calibration(runner.device), [], "", ""
+    # Backwards, so that a preparing kernel, which has no node of its own, takes the node of the kernel after it.
     for key, times in reversed(samples.items()):
         _, kernel, origins, integer = key
         nodes = sorted((node for node in origins if isinstance(node, ir.Node)), key=graph.position.__getitem__)
-        main, seconds = _main_node(nodes) if nodes else None, Spread.of(times)
-        name = graph.names[main] if main else name
+        if nodes:
+            main = _main_node(nodes)
+            name, op_type = graph.names[main], main.op_type
+        seconds = Spread.of(times)
         nbytes, operations = work[key].tolist()
         elapsed = max(seconds.median, 1e-9)
         fastest = {"memory": nbytes / ceilings.memory_bytes}
@@ -94,13 +96,13 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
         found.append(
             KernelProfile(
                 name,
-                main.op_type if main else "Copy",
+                op_type,
                 tuple(dict.fromkeys(graph.names[node] for node in nodes)),
                 "wgpu",
                 kernel,
                 island,
                 seconds,
-                _qdq_role([node.op_type for node in nodes]),
+                _qdq_role([node.op_type for node in nodes] or [op_type]),
                 nbytes,
                 operations,
                 integer,

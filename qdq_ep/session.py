@@ -214,6 +214,7 @@ class InferenceSession:
         for engine in self._engines():
             engine.close()
         self._workers.shutdown(wait=False)
+        self._source, self._unedited = b"", None
 
     def __enter__(self) -> Self:
         return self

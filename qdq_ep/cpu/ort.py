@@ -25,6 +25,7 @@ _IR_VERSION = 10
 _MOST_THREAD_POOLS = 128
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
 _options_lock = threading.Lock()
+_Session = ort.InferenceSession  # as it is now: a program may put our class in its place, for a library to find
 
 
 class OrtError(Exception):
@@ -116,10 +117,12 @@ def _own_files(options: ort.SessionOptions) -> Iterator[None]:
             options.profile_file_prefix, options.optimized_model_filepath = prefix, optimized
 
 
-def _open(model: Any, options: ort.SessionOptions, providers: Sequence[Any], disabled: Collection[str]) -> Any:
+def _open(
+    model: Any, options: ort.SessionOptions, providers: Sequence[Any], disabled: Collection[str]
+) -> ort.InferenceSession:
     merges_pairs = _entry(options, "session.disable_double_qdq_remover") == "0"
     try:
-        return ort.InferenceSession(
+        return _Session(
             model,
             options,
             providers=[*providers] or ["CPUExecutionProvider"],

@@ -12,6 +12,7 @@ from ..errors import AdapterError, GpuFault
 from ..lower import layout
 from .adapters import check_process
 from .device import Device, gpu_faults, padded
+from .interrupts import deferred_interrupts
 
 _abandoned: list[wgpu.GPUPromise] = []
 
@@ -58,7 +59,7 @@ class GpuArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         check_process(self.device.process)
         try:
-            with self.device.exclusive, gpu_faults():
+            with deferred_interrupts(), self.device.exclusive, gpu_faults():
                 data = np.frombuffer(self.device.queue.read_buffer(self._buffer), np.uint8)
         except GpuFault as fault:
             raise AdapterError(f"a value that lay on the GPU cannot be read back: {fault}") from fault

@@ -1,9 +1,10 @@
 """From a file or bytes to a checked model in memory."""
 
 import copy
+import gc
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,6 +19,8 @@ ModelSource = str | os.PathLike | bytes | onnx.ModelProto
 
 _LFS_POINTER = b"version https://git-lfs"
 _ORT_FORMAT = b"ORTM"
+_UNCOLLECTED_BYTES = 16 << 20
+_read_sizes: list[int] = []  # since the last collection
 
 
 def describe(source: ModelSource) -> str:
@@ -30,12 +33,11 @@ class Loaded(NamedTuple):
     declared: Declared
 
 
-def load(source: ModelSource) -> ir.Model:
-    return read(source).model
-
-
 def read(source: ModelSource) -> Loaded:
+    if not isinstance(source, ModelSource):
+        raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path, label = Path(source) if isinstance(source, str | os.PathLike) else None, describe(source)
+    _collect_earlier_models()
     try:
         proto = copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else _parse(path or source)
         _check_header(proto)
@@ -43,11 +45,13 @@ def read(source: ModelSource) -> Loaded:
         _simplify(proto)
         model = ir.serde.deserialize_model(proto)
         _map_external_data(model, path)
+        tensors = [value.const_value for value in model.graph.initializers.values()]
+        _read_sizes.append(sum(tensor.nbytes for tensor in tensors if tensor is not None))
     except OSError as error:
         raise ModelError(f"{label}: {error.strerror}") from error
     except ModelError as error:
         raise ModelError(f"{label}: {error}") from None
-    except (ir.serde.SerdeError, ValueError, IndexError) as error:
+    except (ir.serde.SerdeError, ValueError, IndexError, TypeError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
@@ -55,10 +59,15 @@ def read(source: ModelSource) -> Loaded:
     return Loaded(label, model, declared)
 
 
-def _parse(source: object) -> onnx.ModelProto:
+def _collect_earlier_models() -> None:
+    """A graph is full of cycles, and Python times its collections by the count of objects, blind to large tensors."""
+    if sum(_read_sizes) > _UNCOLLECTED_BYTES:
+        _read_sizes.clear()
+        gc.collect()
+
+
+def _parse(source: Any) -> onnx.ModelProto:
     data = source.read_bytes() if isinstance(source, Path) else source
-    if not isinstance(data, bytes):
-        raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(data).__name__}")
     if not data:
         raise ModelError("the file is empty")
     if data.startswith(_LFS_POINTER):

@@ -17,6 +17,7 @@ from ..cpu.ort import safe_options
 from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
 from ..gpu.device import Device
+from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
 from ..graph.graph import Graph
 from ..graph.partition import Island, partition
@@ -195,9 +196,10 @@ class Engine:
         start = time.time_ns() if profiler else 0
         on_gpu = self.gpu_island(island)
         run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=resident)
-        if weigh:
-            cost.require_gain(on_gpu, run)
-        results = on_gpu.run(run, resident)
+        with deferred_interrupts():
+            if weigh:
+                cost.require_gain(on_gpu, run)
+            results = on_gpu.run(run, resident)
         values.update((value, results[str(value.name)]) for value in island.outputs)
         if profiler:
             name = f"{self.graph.names[island.nodes[-1]]}_kernel_time"

@@ -91,6 +91,14 @@ def test_our_provider_takes_placement_and_adapter_as_options(two_islands, net):
         opened_on_the_gpu(two_islands, providers=["CpuProvider"])
 
 
+def test_the_class_can_stand_in_onnxruntimes_place(two_islands, net, monkeypatch, assert_right):
+    with monkeypatch.context() as patched:
+        patched.setattr(onnxruntime, "InferenceSession", opened_on_the_gpu)
+        session = onnxruntime.InferenceSession(two_islands)
+    assert_right(session.run(None, net.feed), net.feed["x"])
+    assert kernels(session)
+
+
 def test_options_reach_the_cpu_islands(two_islands, net):
     options = qdq_ep.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 3, 4

@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+import wgpu
 from support import kernels
 
 import qdq_ep
@@ -139,6 +141,26 @@ def test_ctrl_c_anywhere_in_a_run_leaves_the_session_usable(session, net, assert
         assert_right(session.run(None, {"x": x}), x)
         assert kernels(session)
     assert call > 20
+
+
+def test_ctrl_c_waits_until_wgpu_is_done(session, net, monkeypatch, assert_right):
+    wait, waited = wgpu.GPUPromise.sync_wait, []
+
+    def wait_through_ctrl_c(promise):
+        signal.raise_signal(signal.SIGINT)
+        waited.append(wait(promise))
+
+    session.run(None, net.feed)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(wgpu.GPUPromise, "sync_wait", wait_through_ctrl_c)
+            session.run(None, net.feed)
+    finally:
+        assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert waited
+    assert_right(session.run(None, net.feed), net.feed["x"])
+    assert kernels(session)
 
 
 def test_ctrl_c_in_a_first_run_leaves_the_session_usable(two_islands, net, assert_right):

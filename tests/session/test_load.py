@@ -7,7 +7,10 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
+import onnx_ir
 import pytest
+import wgpu
 from support import Net, assert_identical, assert_on_gpu, kernels, oracle
 
 from qdq_ep import InferenceSession
@@ -22,6 +25,12 @@ def host_growth(work):
         return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
+
+
+def native_objects():
+    """What wgpu itself holds. A command buffer that it never frees keeps the buffers that it names."""
+    counts = wgpu.diagnostics.wgpu_native_counts.get_dict()
+    return {kind: counts[kind]["count"] for kind in ("Buffer", "BindGroup", "CommandBuffer")}
 
 
 def test_eight_threads_with_many_shapes(session, device, assert_right):
@@ -69,9 +78,22 @@ def test_sessions_leave_nothing_behind(device, closes):
 
     open_many(2)
     gc.collect()
-    held = device.allocated_bytes
+    held = device.allocated_bytes, native_objects()
     assert host_growth(lambda: open_many(10)) < 3 * 256 * 256
-    assert device.allocated_bytes == held
+    assert (device.allocated_bytes, native_objects()) == held
+
+
+def test_dropped_models_are_freed_though_python_sees_no_need_to_collect(net):
+    model = onnx.load_from_string(net.model(net.op("Mul", net.activations(1), net.weights(2048, 4096))))
+    model.graph.name = "large"
+    gc.disable()
+    try:
+        for _ in range(8):
+            InferenceSession(model, placement="all").close()
+        graphs = [item for item in gc.get_objects() if type(item) is onnx_ir.Graph and item.name == "large"]
+    finally:
+        gc.enable()
+    assert 1 <= len(graphs) <= 3
 
 
 def chain(length, cpu_every=0):

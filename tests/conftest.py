@@ -5,6 +5,8 @@ import pytest
 
 from qdq_ep.gpu.adapters import find_adapter, open_device
 
+pytest.register_assert_rewrite("support", "random_graphs")
+
 
 @pytest.fixture(scope="session")
 def shared():

@@ -23,14 +23,14 @@ from .gemm import Operand, Weights
 from .registry import op, require
 from .window import Window, as_image, check_dimensions, in_two_dimensions, result_shape, slide, split_pads
 
-VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
+_VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
 _DEPTHWISE_THREADS = 128
 _DEPTHWISE_BUSY_QUADS = 1 << 17  # results enough to fill a GPU even when each thread takes several
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
     node = value and value.producer()
-    while node and is_op(node, *VIEW_OPS):
+    while node and is_op(node, *_VIEW_OPS):
         node = node.inputs[0] and node.inputs[0].producer()
     return node if node and is_op(node, "DequantizeLinear") else None
 

@@ -16,7 +16,7 @@ from ..lower import layout
 from ..lower.builder import Builder
 from ..lower.dims import Dim, Shape, Size, quotient, same
 from ..lower.program import Limits, Output, Plan, Program
-from ..lower.tensor import Tensor, View
+from ..lower.tensor import Dequantized, Tensor, View
 from . import shapes, tables
 from .claims import check_kernel
 from .movement import has_symbols
@@ -32,6 +32,7 @@ class Traced:
     pinned: dict[str, np.ndarray]
     host_outputs: dict[str, np.ndarray]
     stored: set[ir.Value]  # the values that lie in memory between kernels
+    dequantized: set[ir.Value]  # those that kernels read as codes
     static: dict[ir.Value, list[int | None]]  # the sizes of each tensor that were baked in
     on_host: set[ir.Node]
     batched: frozenset[str]  # the inputs to cut if the batch can run in pieces; else empty
@@ -162,6 +163,7 @@ class _Trace:
             outputs[str(value.name)] = Output(view.buffer, view.dtype, view.shape)
         tensors = {value: tensor.current for value, tensor in self._values.items() if isinstance(tensor, Tensor)}
         stored = {value for value, tensor in tensors.items() if isinstance(tensor, View) and tensor.is_plain}
+        dequantized = {value for value, tensor in self._values.items() if isinstance(tensor, Dequantized)}
         static = {v: [None if isinstance(size, Dim) else size for size in t.shape] for v, t in tensors.items()}
         batched = frozenset() if host_outputs or b.pinned else self._batched_inputs(declared)
         program = Program(b.symbols, b.dispatches, outputs, b.status, lowering.limits)
@@ -171,6 +173,7 @@ class _Trace:
             b.pinned,
             host_outputs,
             stored,
+            dequantized,
             static,
             self._on_host,
             batched,

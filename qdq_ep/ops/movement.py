@@ -244,7 +244,7 @@ def pad(
             edges += [(axis, before, True), (axis, before + length, False)]
             continue
         require(min(before, after) >= 0 and (mode == "edge" or max(before, after) < length), "it pads past its input")
-        index = np.pad(np.arange(length, dtype=np.int32), (int(before), int(after)), mode)  # type: ignore[call-overload]
+        index = np.pad(np.arange(int(length), dtype=np.int32), (int(before), int(after)), mode)  # type: ignore[call-overload]
         x = pick(b, x, layout.constant(index), axis)
     for axis, limit, is_start in edges:
         if not same(limit, 0 if is_start else x.shape[axis]):

@@ -17,6 +17,7 @@ from .movement import pick, sizes
 from .registry import normalize_axis, op, require
 
 _HALF = np.float32(0.5)
+_TIE = 1e-6  # onnxruntime takes a position this close to halfway as halfway
 
 # From result positions, the scale, and the two lengths, to positions in the input.
 _COORDINATES: dict[str, Callable[[np.ndarray, np.float32, int, int], np.ndarray]] = {
@@ -29,8 +30,8 @@ _COORDINATES: dict[str, Callable[[np.ndarray, np.float32, int, int], np.ndarray]
 _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda x: np.ceil(x.astype(np.float64) - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x.astype(np.float64) + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(np.float64) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(np.float64) + 0.5 + _TIE),
 }
 
 

@@ -11,21 +11,12 @@ from onnx import helper, numpy_helper
 from .. import dtypes
 from ..graph.graph import Graph, is_op
 from ..graph.partition import Island
-from ..ops.conv import VIEW_OPS
 from ..ops.lowering import Traced
 
 
 class Kernel(NamedTuple):
     whole: Island
     stages: list[Island]
-
-
-def _is_dequantized(value: ir.Value) -> bool:
-    """Such a value stays with its reader, which takes the codes behind it."""
-    node = value.producer()
-    while node and is_op(node, *VIEW_OPS) and node.inputs[0]:
-        node = node.inputs[0].producer()
-    return is_op(node, "DequantizeLinear")
 
 
 def _cut(
@@ -44,10 +35,13 @@ def _cut(
 
 
 def kernels(graph: Graph, island: Island, traced: Traced, fused: bool) -> list[Kernel]:
-    """A stage ends at each Q. What does not end in a Q is judged node by node, since each op has its own bound."""
+    """A stage ends at each Q. What does not end in a Q is judged node by node, since each op has its own bound.
+
+    A dequantized value stays with its reader, which takes the codes behind it.
+    """
 
     def is_stored(value: ir.Value) -> bool:
-        kept = value in traced.stored and not _is_dequantized(value)
+        kept = value in traced.stored and value not in traced.dequantized
         return kept or not fused or value.producer() in traced.on_host or len(value.producer().outputs) > 1  # type: ignore[union-attr]
 
     found = []
@@ -59,7 +53,7 @@ def kernels(graph: Graph, island: Island, traced: Traced, fused: bool) -> list[K
             if is_op(stage.nodes[-1], "QuantizeLinear"):
                 stages.append(stage)
             else:
-                stages += _cut(graph, stage.nodes, stage.outputs, lambda value: not _is_dequantized(value))
+                stages += _cut(graph, stage.nodes, stage.outputs, lambda value: value not in traced.dequantized)
         found.append(Kernel(whole, stages))
     return found
 

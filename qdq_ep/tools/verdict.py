@@ -90,6 +90,8 @@ def _allowed(
 ) -> np.ndarray:
     """Which of the differing elements the rule lets pass."""
     last = unit.nodes[-1]
+    if rule == STAGED:
+        return np.zeros(apart.shape, bool)
     expected = literal[unit.outputs[0]]
     if rule == BOUNDED:
         return np.abs(ours.astype(np.float64) - expected.astype(np.float64)) <= bounds.float_bound(graph, last, literal)

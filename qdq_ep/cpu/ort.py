@@ -22,7 +22,7 @@ _UNSAFE_OPTIMIZERS = ("DoubleQDQPairsRemover", "QDQPropagationTransformer")
 _SAFE_ENTRIES = {"session.disable_double_qdq_remover": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
 _QUIET = 4  # onnxruntime logs each error that it also raises
 _IR_VERSION = 10
-_MOST_THREAD_POOLS = 128
+_MOST_THREAD_POOLS = 256
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
 _options_lock = threading.Lock()
 _Session = ort.InferenceSession  # as it is now: a program may put our class in its place, for a library to find
@@ -48,17 +48,22 @@ def literal_options(threads: int = 0) -> ort.SessionOptions:
     return options
 
 
-def safe_options(options: ort.SessionOptions | None = None, islands: int = 1) -> ort.SessionOptions:
+def safe_options(options: ort.SessionOptions | None = None) -> ort.SessionOptions:
     """The caller's options, with each safe setting that they leave open. onnxruntime offers no way to copy them."""
     if options is None:
         options = ort.SessionOptions()
         options.log_severity_level = _QUIET
-        # Each island has a thread pool of its own, which must not spin while the next island works.
-        options.add_session_config_entry("session.force_spinning_stop", str(int(islands > 1)))
-        options.intra_op_num_threads = int(islands > _MOST_THREAD_POOLS)
     for key, value in (_SAFE_ENTRIES | ({"session.x64quantprecision": "1"} if saturates() else {})).items():
         if _entry(options, key) is None:
             options.add_session_config_entry(key, value)
+    return options
+
+
+def options_among(others: int) -> ort.SessionOptions:
+    """For one of several islands. Each has a thread pool of its own, which must not spin while the next one works."""
+    options = safe_options()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads = int(others >= _MOST_THREAD_POOLS)
     return options
 
 

@@ -80,7 +80,7 @@ class Graph:
             self._constants.pop(value, None)
         for value in self._constants:  # a stale or partial description of one would mislead the inference
             assert value.const_value is not None
-            value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+            value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
         self.reads = self._sorted_reads()
         self.nodes = list(self.reads)
         self.position = {node: position for position, node in enumerate(self.nodes)}

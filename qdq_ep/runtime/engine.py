@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from ..cpu.island import CpuIsland, Oracle
-from ..cpu.ort import safe_options
+from ..cpu.ort import options_among, safe_options
 from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
 from ..gpu.device import Device
@@ -90,7 +90,7 @@ class Engine:
         islands = self.claims.islands() if self.claims else partition(graph, (), units=False, keep_cpu_units=False)
         self.route = Route(islands, is_settled=settings.placement != "auto" or not any(i.on_gpu for i in islands))
         self.latest: tuple[Route, list[Executed]] | None = None
-        self.options = safe_options(settings.options, len(islands))
+        self.options = safe_options(settings.options)
         # Outputs belong to the caller, so those that are inputs or constants too are copied.
         self._borrowed = [v for v in graph.outputs if v.producer() is None or graph.is_constant(v)]
         for island in islands:
@@ -126,8 +126,12 @@ class Engine:
             return found
         with self._lock:
             self.check_usable()
+            is_alone = {*island.outputs, *self._borrowed}.issuperset(self.graph.outputs) and all(
+                value.producer() is None for value in island.inputs
+            )
+            options = self.options if is_alone or self.settings.options else options_among(len(self._on_cpu))
             providers, disabled = self.settings.providers, self.settings.disabled_optimizers
-            made = CpuIsland(self.graph, key.nodes, key.outputs, self.options, providers, disabled_optimizers=disabled)
+            made = CpuIsland(self.graph, key.nodes, key.outputs, options, providers, disabled_optimizers=disabled)
             return self._on_cpu.setdefault(key, made)
 
     def gpu_island(self, island: Island) -> GpuIsland:

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,9 @@ class _Call:
         self.require(isinstance(descriptor, Mapping), "a descriptor is a dict of dataType and shape")
         data_type, shape = descriptor.get("dataType"), descriptor.get("shape")
         self.require(data_type in DATA_TYPES, f"dataType is {data_type!r}, not one of {', '.join(DATA_TYPES)}")
-        is_valid = isinstance(shape, list | tuple) and all(isinstance(size, Integral) and size > 0 for size in shape)
+        is_valid = isinstance(shape, list | tuple) and all(
+            isinstance(size, int | np.integer) and size > 0 for size in shape
+        )
         self.require(is_valid, f"shape is {shape!r}, not a list of positive integers")
         return str(data_type), tuple(map(int, descriptor["shape"]))
 
@@ -110,8 +111,8 @@ class MLGraphBuilder:
     def constant(self, descriptor: Options | str, buffer: Any) -> MLOperand:
         """`buffer` is an array, a list of numbers or packed bytes, and is copied. A type's name makes a scalar."""
         call = self._call("constant")
-        is_scalar = isinstance(descriptor, str)
-        data_type, shape = call.descriptor({"dataType": descriptor, "shape": []} if is_scalar else descriptor)
+        full = {"dataType": descriptor, "shape": []} if isinstance(descriptor, str) else descriptor
+        data_type, shape = call.descriptor(full)
         dtype, count = DATA_TYPES[data_type], prod(shape)
         if isinstance(buffer, bytes | bytearray | memoryview):
             data, nbytes = np.frombuffer(buffer, np.uint8), -(-count * dtypes.of(dtype).bitwidth // 8)

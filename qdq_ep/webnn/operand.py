@@ -37,10 +37,6 @@ class MLOperand:
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
     serial: int = field(default_factory=_serials.__next__, repr=False)  # greater than that of any of its inputs
 
-    @property
-    def element_type(self) -> int:
-        return element_type(self.dataType)
-
 
 def element_type(data_type: str) -> int:
     return helper.np_dtype_to_tensor_dtype(DATA_TYPES.get(data_type) or np.dtype(data_type))
@@ -83,14 +79,11 @@ def to_model(outputs: Mapping[str, MLOperand], labels: Mapping[MLOperand, str]) 
         reads = [names[source] for source in operand.inputs]
         nodes.append(helper.make_node(str(operand.op_type), reads, [names[operand]], label, **operand.attributes))
     nodes += [helper.make_node("Identity", [names[x]], [name]) for name, x in outputs.items() if names[x] != name]
-    graph = helper.make_graph(
-        nodes,
-        "webnn",
-        *(
-            [helper.make_tensor_value_info(name, x.element_type, x.shape) for name, x in edges.items()]
-            for edges in (inputs, outputs)
-        ),
-        initializer=[numpy_helper.from_array(x.data, names[x]) for x in operands if x.data is not None],
+    takes, gives = (
+        [helper.make_tensor_value_info(name, element_type(x.dataType), x.shape) for name, x in edges.items()]
+        for edges in (inputs, outputs)
     )
+    constants = [numpy_helper.from_array(x.data, names[x]) for x in operands if x.data is not None]
+    graph = helper.make_graph(nodes, "webnn", takes, gives, constants)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="qdq_ep.webnn")

@@ -68,6 +68,9 @@ def _broadcastable(shape: tuple[int, ...], parameter: MLOperand, data_type: str)
 def quantize(x: MLOperand, scale: MLOperand, zero: MLOperand) -> MLOperand:
     if zero.dataType not in _WIDE_CODES:
         parameters, attributes = _onnx_form(x.shape, scale, zero)
+        if x.op_type in ("Add", "Mul") and (attributes or any(source.attributes for source in x.inputs)):
+            # onnxruntime 1.30 would fuse the unit into an op that takes only scalar scales, and then refuse that.
+            x = node("Reshape", x, constant(np.array(x.shape, np.int64)))
         return node("QuantizeLinear", x, *parameters, data_type=zero.dataType, **attributes)
     # ONNX cannot quantize to 32 bits. float64 holds every such code, and NaN gives the least, as for other types.
     limits = np.iinfo(zero.dataType)

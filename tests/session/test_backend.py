@@ -47,7 +47,8 @@ def theirs(model):
 
 def test_onnxs_node_suite_passes_wherever_onnxruntime_passes():
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
+        # Bernoulli's cases expect one random draw, so either side passes them only by chance.
+        cases = [case for case in collect_testcases() if "bernoulli" not in case.name]
         failures = {case.name: error for case in cases if (error := failure(case, ours))}
         regressions = {c.name: failures[c.name] for c in cases if c.name in failures and not failure(c, theirs)}
     assert regressions == {}

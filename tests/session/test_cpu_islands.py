@@ -78,6 +78,18 @@ def test_a_float_bias_is_quantized_only_where_it_fits(both, scale, is_harmful):
     assert bool(harmful_optimizers(graph, graph.nodes)) == is_harmful
 
 
+@pytest.mark.parametrize("op_type", ["Add", "Mul"])
+@pytest.mark.parametrize("per_axis", ["operand", "result"])
+def test_binary_units_with_per_axis_scales_run(both, op_type, per_axis):
+    net = Net()
+    scales, zeros = [0.02, 0.03, 0.05], np.full(3, 128, np.uint8)
+    other = net.dq(net.input(net.codes((64, 3))), scales, zeros) if per_axis == "operand" else net.activations(64, 3)
+    y = net.op(op_type, net.activations(64, 3), other)
+    assert_within_a_step(
+        *both(net, net.q(y, np.array(scales) * 2.13, zeros) if per_axis == "result" else net.q(y, 0.0613))
+    )
+
+
 def test_an_average_pool_does_not_count_its_overhang(both):
     net = Net()
     window = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}

@@ -17,8 +17,9 @@ from ..graph.graph import Graph, is_op
 from ..graph.types import schema
 from . import ort
 from .float_operands import harmful_optimizers
+from .fusion import misfused_values
 from .reference import ReferenceNode, needs_reference
-from .rewrite import misfused_values, node_protos
+from .rewrite import node_protos
 
 _PROTOBUF_BUDGET = 1 << 30  # bytes of constants in one message; the rest are fed at run time
 _FEW_NODES = 8  # below this, a literal session is not worth a thread pool

@@ -40,10 +40,10 @@ def needs_reference(graph: Graph, node: ir.Node) -> bool:
     )
 
 
-def _evaluate(op_type: str, *inputs: np.ndarray | None, **given: Any) -> np.ndarray:
+def _evaluate(op_type: str, *inputs: np.ndarray | None, **given: Any) -> Any:
     feed = {f"input{index}": array for index, array in enumerate(inputs) if array is not None}
     node = helper.make_node(op_type, list(feed), ["y"], **given)
-    return ReferenceEvaluator(node, opsets={"": _NEWEST_REFERENCE}).run(None, feed)[0]
+    return next(iter(ReferenceEvaluator(node, opsets={"": _NEWEST_REFERENCE}).run(None, feed)))
 
 
 def spread(x: np.ndarray, scale: np.ndarray, given: Mapping[str, Any]) -> np.ndarray:

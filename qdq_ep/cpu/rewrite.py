@@ -1,8 +1,5 @@
 """Equal graphs for what onnxruntime would refuse or get wrong."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -10,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from ..graph.graph import Graph, attributes, input_at, is_op
 from . import ort
+from .fusion import clamped_bias
 
 # For each integer op: the inputs that hold its activations, its weights and their zero point.
 _INTEGER_OPERANDS = {
@@ -21,7 +19,6 @@ _INTEGER_OPERANDS = {
     "MatMulIntegerToFloat": (0, 1, 5),
     "DynamicQuantizeMatMul": (0, 1, 3),
 }
-_LARGE_SUM = 2**30
 
 
 class _Rewriter:
@@ -91,6 +88,8 @@ def node_protos(graph: Graph, node: ir.Node, literal: bool) -> list[onnx.NodePro
     rewriter = _Rewriter(node)
     if is_op(node, "BatchNormalization") and len(node.inputs) == 5:
         _batch_normalization(rewriter, node, graph.opset)
+    elif not literal and (bias := clamped_bias(graph, node)):
+        rewriter.node.input[2] = rewriter.add("DequantizeLinear", *map(rewriter.constant, bias), axis=0)
     elif is_op(node, "MatMulNBits") and literal:
         for attribute in rewriter.node.attribute:
             if attribute.name == "accuracy_level":  # a licence to round the activations, which the oracle declines
@@ -101,43 +100,3 @@ def node_protos(graph: Graph, node: ir.Node, literal: bool) -> list[onnx.NodePro
         if x and weights and x.dtype != ir.DataType.INT8 == weights.dtype and not cured_by_option:
             _unsigned_weights(rewriter, *_INTEGER_OPERANDS[node.op_type][1:])
     return [*rewriter.before, rewriter.node, *rewriter.after]
-
-
-def _quantized(graph: Graph, value: ir.Value | None) -> list[Any] | None:
-    """The codes, scale and zero point behind a dequantized value; each is None unless it is constant."""
-    producer = value and value.producer()
-    if not producer or not is_op(producer, "DequantizeLinear"):
-        return None
-    return [graph.constant(input_at(producer, index)) for index in range(3)]
-
-
-def _may_wrap(node: ir.Node, bias: np.ndarray, weights: np.ndarray | None, zero: np.ndarray | None) -> bool:
-    """Whether a fused kernel's 32-bit sum, bias included, can overflow."""
-    room = 2**31 - 1 - np.abs(bias.astype(np.int64)).reshape(-1)
-    if room.min(initial=_LARGE_SUM) >= _LARGE_SUM:
-        return False
-    if weights is None or is_op(node, "ConvTranspose"):
-        return True
-    filters = weights.T if is_op(node, "Gemm") and not attributes(node).get("transB") else weights
-    steps = filters.reshape(len(filters), -1).astype(np.int64) - (0 if zero is None else zero.reshape(-1, 1))
-    return room.size not in (1, len(filters)) or bool((255 * np.abs(steps).sum(1) > room).any())
-
-
-def _has_misfused_bias(graph: Graph, node: ir.Node) -> bool:
-    """Fused kernels take the bias to count in steps of the other two scales' product, and add it in 32 bits."""
-    x, weights, bias = (_quantized(graph, input_at(node, index)) for index in range(3))
-    if not x or not weights or not bias:
-        return False
-    if any(part is None for part in (x[1], weights[1], *bias[:2])) or x[1].size != 1:
-        return True
-    expected, actual = (x[1] * weights[1]).reshape(-1), bias[1].reshape(-1)
-    comparable = 1 in (expected.size, actual.size) or expected.size == actual.size
-    return not (comparable and np.allclose(actual, expected, 1e-6, 0)) or _may_wrap(node, bias[0], *weights[::2])
-
-
-def misfused_values(graph: Graph, nodes: list[ir.Node]) -> Iterator[ir.Value]:
-    """Results of units that onnxruntime's fused kernels get wrong. It does not fuse a node that is a graph output."""
-    for node in nodes:
-        overhangs = is_op(node, "AveragePool") and all(map(attributes(node).get, ("ceil_mode", "count_include_pad")))
-        if overhangs or (is_op(node, "Conv", "ConvTranspose", "Gemm") and _has_misfused_bias(graph, node)):
-            yield node.outputs[0]

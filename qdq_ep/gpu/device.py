@@ -31,7 +31,7 @@ _LIMIT_NAMES = (
 _MOST_BINDINGS = 16  # more would only make kernels slow to compile
 _CACHED_PIPELINES = 2048
 _COPY_PIECE = 1 << 20  # bytes; a smaller copy is not worth a thread
-_COPY_THREADS = 4
+_COPY_THREADS = 6
 
 
 class Pipeline(NamedTuple):
@@ -93,9 +93,9 @@ class Device:
             self._buffers.add(buffer)
         return buffer
 
-    def start(self, work: Callable[[], T], in_background: bool = True) -> Callable[[], T]:
+    def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """Begins `work`, and gives a function that waits for its result."""
-        if in_background and self._is_threaded:
+        if self._is_threaded:
             return self._workers.submit(work).result
         result = work()
         return lambda: result
@@ -143,8 +143,8 @@ class Device:
         compute = {"module": module, "entry_point": "main"}
         return Pipeline(self.handle.create_compute_pipeline(layout=layout, compute=compute), group_layout)
 
-    def pipelines(self, dispatches: Sequence[Dispatch]) -> list[Pipeline]:
+    def compile(self, dispatches: Sequence[Dispatch]) -> list[Callable[[], Pipeline]]:
         """Cached by source. Drivers compile without the interpreter's lock, so new ones compile side by side."""
         keys = [(d.source, tuple(binding.writable for binding in d.bindings)) for d in dispatches]
         compiling = {key: self.start(functools.partial(self._pipeline, *key)) for key in dict.fromkeys(keys)}
-        return [compiling[key]() for key in keys]
+        return [compiling[key] for key in keys]

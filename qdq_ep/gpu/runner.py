@@ -1,7 +1,7 @@
 """Runs the plans of one island: one upload, one submit and one readback for each piece of a run."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults
 from .resident import GpuArray, abandon
 
 _GROWTH = 1.25  # a buffer that must grow takes some room for the next, slightly larger, shape
-_LONG_PROGRAM = 16  # dispatches; from here on, finishing a command buffer takes longer than waking a thread
+_LONG_UPLOAD = 2 << 20  # bytes; from here on, it is worth finishing the commands on another thread meanwhile
 
 
 class Piece(NamedTuple):
@@ -32,7 +32,7 @@ class Prepared:
 
     uniforms: np.ndarray  # stands for the latest plan that they served, which would keep its program alive
     recording: Recording
-    next_commands: Callable[[], wgpu.GPUCommandBuffer] | None = None
+    encoder: wgpu.GPUCommandEncoder | None = None  # holds the next run
 
 
 @dataclass
@@ -76,6 +76,7 @@ class Runner:
 
     def _load(self, program: Program) -> Loaded:
         if program not in self._loaded:
+            compiling = self.device.compile(program.dispatches)
             for constant in program.constants:
                 if constant not in self._constants:
                     assert constant.data is not None
@@ -84,7 +85,7 @@ class Runner:
                     self.device.write(buffer, data)
                     self._constants[constant] = buffer
             uniforms = self.device.buffer(program.uniform_offsets[-1], UNIFORM)
-            self._loaded[program] = Loaded(self.device.pipelines(program.dispatches), uniforms)
+            self._loaded[program] = Loaded([pipeline() for pipeline in compiling], uniforms)
         return self._loaded[program]
 
     def _grown(self, buffer: wgpu.GPUBuffer, size: int) -> int:
@@ -120,22 +121,29 @@ class Runner:
             groups.append(self.device.handle.create_bind_group(layout=pipeline.layout, entries=entries))
         loaded.groups = groups
 
-    def stage(self, piece: Piece) -> Loaded:
-        """Put everything that a plan reads on the device."""
-        plan, device = piece.plan, self.device
+    def _make_ready(self, plan: Plan) -> Loaded:
         loaded = self._load(plan.program)
-        self._reserve(plan)
-        if not loaded.groups:
-            self._bind(plan.program, loaded)
-        if loaded.written is not plan.uniforms:
-            device.write(loaded.uniforms, plan.uniforms.view(np.uint8))
+        if loaded.written is not plan.uniforms or not loaded.groups:
+            self._reserve(plan)
+            if not loaded.groups:
+                self._bind(plan.program, loaded)
+            self.device.write(loaded.uniforms, plan.uniforms.view(np.uint8))
             loaded.written = plan.uniforms
-        for name, buffer in plan.program.inputs.items():
-            value, memory = piece.inputs[name], self._memory(plan.program, buffer)
-            if isinstance(value, GpuArray) and value.device is device:
+        return loaded
+
+    def _upload(self, piece: Piece) -> None:
+        program = piece.plan.program
+        for name, buffer in program.inputs.items():
+            value, memory = piece.inputs[name], self._memory(program, buffer)
+            if isinstance(value, GpuArray) and value.device is self.device:
                 value.copy_to(memory)
             else:
-                device.write(memory, dtypes.to_storage(np.asarray(value)))
+                self.device.write(memory, dtypes.to_storage(np.asarray(value)))
+
+    def stage(self, piece: Piece) -> Loaded:
+        """Put everything that a plan reads on the device."""
+        loaded = self._make_ready(piece.plan)
+        self._upload(piece)
         return loaded
 
     def _readback(self, index: int, size: int) -> wgpu.GPUBuffer:
@@ -164,31 +172,34 @@ class Runner:
         loaded.pieces[index] = Prepared(plan.uniforms, recording)
         return loaded.pieces[index]
 
-    def _encode_ahead(self, prepared: Prepared) -> None:
-        encoder = prepared.recording.encode(self.device.handle)
-        is_long = len(prepared.recording.extents.workgroups) >= _LONG_PROGRAM
-        prepared.next_commands = self.device.start(encoder.finish, in_background=is_long)
+    def _submit(self, piece: Piece, index: int, resident: bool) -> Prepared:
+        """wgpu never frees a finished command buffer that is not submitted, so it is finished only now."""
+        prepared = self._prepare(piece.plan, self._make_ready(piece.plan), index, resident)
+        encoder, prepared.encoder = prepared.encoder or prepared.recording.encode(self.device.handle), None
+        if sum(getattr(value, "nbytes", 0) for value in piece.inputs.values()) >= _LONG_UPLOAD:
+            finished = self.device.start(encoder.finish)
+        else:
+            finished = encoder.finish
+        self._upload(piece)
+        self.device.queue.submit([finished()])
+        return prepared
 
     def run(self, pieces: Sequence[Piece], resident: bool = False) -> dict[str, Any]:
         """Outputs of several pieces are joined along their first axis. `resident` leaves them on the device."""
         device, waiting = self.device, None
         try:
             with device.exclusive, gpu_faults():
-                submitted = []
-                for index, piece in enumerate(pieces):
-                    prepared = self._prepare(piece.plan, self.stage(piece), index, resident)
-                    commands, prepared.next_commands = prepared.next_commands, None
-                    device.queue.submit([commands() if commands else prepared.recording.encode(device.handle).finish()])
-                    submitted.append(prepared)
+                submitted = [self._submit(piece, index, resident) for index, piece in enumerate(pieces)]
                 plans = [piece.plan for piece in pieces]
                 results = self._keep(plans[0]) if resident else self._allocate_results(plans)
-                # The next run is encoded while the GPU works on this one.
-                for prepared in submitted:
-                    self._encode_ahead(prepared)
                 done = dict.fromkeys(results, 0)
                 for plan, prepared in zip(plans, submitted):
                     if plan.program.status or not resident:
                         waiting = prepared.recording.readback.map_async(wgpu.MapMode.READ)
+                    # The next run is encoded while the GPU works on this one.
+                    for ahead in submitted:
+                        ahead.encoder = ahead.encoder or ahead.recording.encode(device.handle)
+                    if waiting:
                         waiting.sync_wait()
                         self._collect(plan, prepared.recording, results, done)
                 return results

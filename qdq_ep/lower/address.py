@@ -32,9 +32,9 @@ class Space(NamedTuple):
 
 
 class Term(NamedTuple):
-    """`index / divisor % extent / block * stride`. The outermost term needs no modulus, and has no extent."""
+    """`counter / divisor % extent / block * stride`. The outermost term needs no modulus, and has no extent."""
 
-    index: str
+    counter: str  # row or col
     divisor: Size
     extent: Size | None
     block: int

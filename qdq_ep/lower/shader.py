@@ -169,6 +169,10 @@ class Shader:
             live = (self.size(space.cols), self.size(space.extent(last)), self.size(space.shape[last]))
         self._functions.append(Function(name, root.dtype, parameter, tuple(steps), result, live))
 
+    def credit(self, origin: Hashable) -> None:
+        """Count the kernel as part of a node that none of its expressions came from."""
+        self._origins[origin] = None
+
     def include(self, package: str) -> None:
         self._packages[package] = None
 

@@ -212,7 +212,7 @@ def launch_packed(
     shader.function("left_zero", zero, space)
     if form in ("pointwise", "packed"):
         start = locate(source, Space.along(source.shape, axis))
-        context["start"] = shader.position(start._replace(terms=tuple(t for t in start.terms if t.index == "row")))
+        context["start"] = shader.position(start._replace(terms=tuple(t for t in start.terms if t.counter == "row")))
     quads = -(-weights.columns // weights.groups // QUAD)
     launch(
         b,

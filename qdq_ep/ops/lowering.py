@@ -191,8 +191,9 @@ class _Trace:
         for value, tensor in self._values.items():
             if isinstance(tensor, Tensor):
                 producer = value.producer()
-                leads = bool(tensor.shape) and (rows := quotient(tensor.shape[0], batch)) is not None
-                if any(symbols.roots(size) & roots for size in (rows if leads else 0, *tensor.shape[leads:])):
+                rows = quotient(tensor.shape[0], batch) if tensor.shape else None
+                leads = rows is not None
+                if any(symbols.roots(size) & roots for size in (0 if rows is None else rows, *tensor.shape[leads:])):
                     return frozenset()
                 if leads:
                     batched.add(value)
@@ -232,7 +233,7 @@ class _Trace:
     def _on_the_host(self, node: ir.Node) -> np.ndarray | list[np.ndarray] | None:
         """None for a node that is better left to a kernel: one whose result grows with a symbolic size."""
         given = self._lowering.attributes[node]
-        operands = [value and self._values.get(value, self._graph.constant(value)) for value in node.inputs]
+        operands = [self._values.get(value, self._graph.constant(value)) if value else None for value in node.inputs]
         if is_op(node, "Shape", "Size"):
             assert operands[0] is not None
             return shapes.measure(node, operands[0].shape, given)

@@ -1,6 +1,8 @@
 """QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -22,7 +24,8 @@ from .registry import CONTRIB, ONNX, normalize_axis, op, require
 _CODES = dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS
 _TAME_SCALES = (2.0**-40, 2.0**40)  # within these, neither dequantized values nor their products are subnormal
 _SMALLEST_SAFE_SCALE = 2.0**-100  # below it, a flushed subnormal would have been a nonzero step
-_SINGLE_PASS_ELEMENTS = 1 << 15
+_SINGLE_PASS_ELEMENTS = 1 << 17
+_SINGLE_PASS_WORKGROUPS = 16  # each reads the whole tensor
 
 
 def narrow(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
@@ -46,9 +49,20 @@ def _spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) 
     return replace(b.store(parameter), shape=shape, blocks=blocks if block > 1 else None)
 
 
+def _in_one_buffer(b: Builder, scale: Tensor, zero: Tensor) -> Sequence[Tensor]:
+    """Constant vectors share a binding, so that a unit with three pairs of them is within WebGPU's eight."""
+    scales, zeros = b.known(scale), b.known(zero)
+    if scales is None or zeros is None or scales.size <= 1 or scales.shape != zeros.shape:
+        return scale, zero
+    key = scales.tobytes(), zeros.tobytes()
+    return b.remember(key, lambda: layout.constants(np.ascontiguousarray(scales), zeros.astype(np.int32)))
+
+
 def _parameters(b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> list[Tensor]:
     require(block >= 0, "block_size is negative")
     require(not zero or product(zero.shape) == product(scale.shape), "the scale and the zero point differ in shape")
+    if zero and scale.rank == 1 and scale.dtype == FLOAT and zero.dtype not in dtypes.MINIFLOATS:
+        scale, zero = _in_one_buffer(b, scale, zero)
     return [_spread(b, parameter, x.shape, axis, block) for parameter in (scale, zero) if parameter]
 
 
@@ -177,10 +191,11 @@ def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     elements = bucket(space.rows) * bucket(length)
     parts = min(THREADS, -(-elements // (4 * QUAD * THREADS)))
     sizes = {"count": count, "quads": quads, "length": length}
-    context = {"threads": THREADS, "ragged": not multiple_of(length, QUAD)}
+    context: dict[str, Any] = {"threads": THREADS, "ragged": not multiple_of(length, QUAD)}
 
     def start() -> Shader:
         shader = b.shader()
+        shader.credit(b.origin)
         shader.function("source", source, space)
         return shader
 
@@ -201,7 +216,7 @@ def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     shader.result(result, codes, space, {scale: "scale", zero: "zero_point"})
     shader.launch(
         library.choose("dynamic_quantize_linear", stage="quantize" if ranges else "both"),
-        min(4 * THREADS, -(-elements // (2 * QUAD * THREADS))),
+        min(4 * THREADS if ranges else _SINGLE_PASS_WORKGROUPS, -(-elements // (2 * QUAD * THREADS))),
         sizes,
         ranges=ranges and shader.bind(ranges, "vec2u"),
         parts=shader.uniform(parts),

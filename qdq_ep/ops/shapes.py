@@ -29,7 +29,7 @@ def shape_nodes(graph: Graph, nodes: Sequence[ir.Node]) -> set[ir.Node]:
 
 
 def _axes(listed: np.ndarray | None, axes: Sequence[int] | None) -> tuple[int, ...] | None:
-    return tuple(listed.reshape(-1).tolist()) if listed is not None else axes and tuple(axes) or None
+    return tuple((axes or ()) if listed is None else listed.reshape(-1).tolist()) or None
 
 
 def _slice(x: np.ndarray, *bounds: np.ndarray | None) -> np.ndarray | None:
@@ -37,7 +37,7 @@ def _slice(x: np.ndarray, *bounds: np.ndarray | None) -> np.ndarray | None:
         return None
     start, end, _, step = [*(bound.item() for bound in bounds if bound is not None), 1, 1][:4]
     first, count = slice_bounds(len(x), start, end, step)
-    return x[first + step * np.arange(count)]
+    return x[int(first) + step * np.arange(int(count))]
 
 
 def _divide(left: Any, right: Any) -> Any:

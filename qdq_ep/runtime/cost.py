@@ -4,7 +4,9 @@ The GPU's side is measured. The CPU's side is a server core with AMX at its best
 island stays on the CPU.
 """
 
+import functools
 import os
+import timeit
 
 from ..errors import Declined
 from ..gpu.calibration import calibration
@@ -14,11 +16,21 @@ from .gpu_island import GpuIsland, Run
 _CORE_INTEGER_OPERATIONS = 300e9  # a second
 _CORE_FLOAT_OPERATIONS = 100e9
 _CORE_ELEMENTS = 1.5e9  # results written a second
-_CPU_KERNEL_SECONDS = 2e-6
+_CORE_BYTES = 20e9
+_CORE_LOOP_SECONDS = 10e-9  # a step of Python's `sum(range(n))` on such a core
+_SLOWEST_CORE = 3  # times slower; no more is counted on
+_CPU_KERNEL_SECONDS = 4e-6
 _CPU_FORK_SECONDS = 15e-6  # to share a kernel among the cores; a shorter kernel runs on one
 _KERNEL_EFFICIENCY = 0.4  # the share of the adapter's ceiling that a typical kernel reaches
 _FLOAT_COST = 2.5  # of a float operation on a GPU, in 8-bit operations
 _ELEMENT_COST = 100  # of a result element, likewise
+
+
+@functools.cache
+def _slowness() -> float:
+    """A slow host encodes slowly, which the GPU's measured costs show. It also runs onnxruntime slowly."""
+    step = min(timeit.repeat(lambda: sum(range(10_000)), number=1, repeat=5)) / 10_000
+    return min(max(step / _CORE_LOOP_SECONDS, 1), _SLOWEST_CORE)
 
 
 def cpu_seconds(plan: Plan, cores: int) -> float:
@@ -26,8 +38,10 @@ def cpu_seconds(plan: Plan, cores: int) -> float:
     for dispatch in plan.program.dispatches:
         rate = _CORE_INTEGER_OPERATIONS if dispatch.integer else _CORE_FLOAT_OPERATIONS
         serial = plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) / _CORE_ELEMENTS
+        if dispatch.operations:  # with few rows, reading the weights is what takes the time
+            serial = max(serial, plan.traffic(dispatch) / _CORE_BYTES)
         total += _CPU_KERNEL_SECONDS + min(serial, serial / cores + _CPU_FORK_SECONDS)
-    return total
+    return total * _slowness()
 
 
 def _gpu_work(plan: Plan) -> float:
@@ -51,5 +65,5 @@ def require_gain(island: GpuIsland, run: Run) -> None:
         gpu += max(encoding, sum(map(_gpu_work, plans)) / costs.quick_operations / _KERNEL_EFFICIENCY)
     if gpu >= cpu:
         raise Declined(
-            f"auto: its island would take {gpu * 1e3:.2g} ms or more on the GPU, and about {cpu * 1e3:.2g} ms on the CPU"
+            f"auto: its island needs at least {gpu * 1e3:.2g} ms on the GPU, and about {cpu * 1e3:.2g} ms on the CPU"
         )

@@ -63,9 +63,8 @@ def unit_model(
 ) -> onnx.ModelProto:
     """Some nodes as a model of their own. It takes `inputs`, typed and shaped as given; other constants are kept."""
     read = dict.fromkeys(value for node in nodes for value in graph.reads[node])
-    constants = [
-        numpy_helper.from_array(graph.constant(v), v.name) for v in read if graph.is_constant(v) and v not in inputs
-    ]  # type: ignore[arg-type]
+    kept = {value.name: graph.constant(value) for value in read if value not in inputs}
+    constants = [numpy_helper.from_array(array, name) for name, array in kept.items() if array is not None]
     body = helper.make_graph(
         [ir.serde.serialize_node(node) for node in nodes],
         "unit",

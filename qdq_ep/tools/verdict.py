@@ -177,7 +177,7 @@ class _Judge:
                     bad = (
                         (apart > 0) & ~_allowed(graph, unit, rule, literal, result, apart) if apart.any() else apart > 0
                     )
-                mismatches, failures = mismatches + np.count_nonzero(apart), failures + np.count_nonzero(bad)
+                mismatches, failures = mismatches + int(np.count_nonzero(apart)), failures + int(bad.sum())
                 largest = max(largest, int(apart.max()))
                 if bad.any() and not first_bad:
                     first_bad = _first_bad(graph, last, literal, result, expected, bad)
@@ -192,8 +192,8 @@ class _Judge:
             kernel,
             rule,
             elements,
-            int(mismatches),
-            int(failures),
+            mismatches,
+            failures,
             largest,
             first_bad,
             unit,

@@ -45,6 +45,7 @@ def literal_options(threads: int = 0) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = _QUIET, threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it runs once, between other work
     return options
 
 

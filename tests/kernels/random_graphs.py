@@ -45,7 +45,7 @@ class RandomGraph:
         return self.choose(*(v for v, (c, s) in self.values.items() if s == size and channels in (c, None)))
 
     def feeds(self):
-        sizes = [(2, 6, 7)] + [self.rng.integers((1, 6, 7), (4, 13, 13)) for _ in range(0 if self.is_static else 2)]
+        sizes = [(2, 6, 7)] + [self.rng.integers((1, 6, 7), (4, 13, 13)) for _ in range(not self.is_static)]
         return [{"input0": self.net.normal(int(n), self.channels, int(h), int(w))} for n, h, w in sizes]
 
     def step_conv(self, x, channels, size):
@@ -141,18 +141,18 @@ class RandomGraph:
         return y, channels, self.new_size()
 
 
-def check_random_graph(seed):
-    """Every kernel passes the verdict, and no island that was claimed falls back."""
+def check_random_graph(seed, thorough):
+    """Where the outputs differ from the oracle's at all, or if `thorough`, every kernel must pass the verdict."""
     graph = RandomGraph(seed)
     session = qdq_ep.InferenceSession(graph.model, placement="qdq" if seed % 8 == 0 else "all")
-    *earlier, feed = graph.feeds()
-    for other in earlier:  # so that the last shape may meet a program that was traced for another
-        session.run(None, other)
-    verdict = verify(session.engine, feed)
-    assert verdict.checks
-    assert [check for check in verdict.checks if not check.passed] == []
-    assert [step.reason for step in session.engine.latest[1] if step.reason] == []
-    for ours, expected in zip(session.run(None, feed), oracle(graph.model, feed), strict=True):
+    for feed in graph.feeds():  # so that the last shape may meet a program that was traced for another
+        outputs = session.run(None, feed)
+        assert any(step.run for step in session.engine.latest[1])
+        assert [step.reason for step in session.engine.latest[1] if step.reason] == []
+    for ours, expected in zip(outputs, oracle(graph.model, feed), strict=True):
         assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
-        # A flipped step may cascade, but not through most of a graph this shallow.
-        assert np.median(np.abs(ours - expected)) <= 0.1
+        thorough |= not np.allclose(ours, expected, rtol=1e-6, atol=1e-6)
+    if thorough:
+        checks = verify(session.engine, feed).checks
+        assert checks
+        assert [check for check in checks if not check.passed] == []

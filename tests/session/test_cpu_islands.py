@@ -7,6 +7,7 @@ import pytest
 from support import Net, assert_identical, f32, oracle
 
 from qdq_ep.cpu.float_operands import harmful_optimizers
+from qdq_ep.cpu.fusion import misfused_values
 from qdq_ep.graph.graph import Graph
 from qdq_ep.runtime.engine import Engine, Settings
 
@@ -48,6 +49,17 @@ def test_activations_of_a_4_bit_matmul_are_not_rounded(both):
     x = net.normal(4, 64)
     ours, expected = both(net, net.op("MatMul", net.input(x), weights))
     assert (np.abs(ours - expected) <= 64 * np.finfo(f32).eps * (np.abs(x) @ np.abs(codes.astype(f32)))).all()
+
+
+def test_a_dead_channels_bias_is_clamped_so_that_its_unit_still_fuses(both):
+    net = Net()
+    codes, scales = net.codes((8, 8, 1, 1), np.int8), f32([1e-8] * 2 + [0.002] * 6)
+    bias = np.int32([2**31 - 100, 100 - 2**31, *range(6)])
+    operands = net.dq(codes, scales, np.zeros(8, np.int8), axis=0), net.dq(bias, scales * f32(0.03), None, axis=0)
+    y = net.q(net.op("Conv", net.activations(16, 8, 3, 3), *operands))
+    graph = Graph(net.model(y))
+    assert not list(misfused_values(graph, graph.nodes))
+    assert_within_a_step(*both(net, y))
 
 
 @pytest.mark.parametrize("op_type", ["Gemm", "Conv"])

@@ -21,12 +21,12 @@ from qdq_ep import AdapterError, FallbackWarning, InferenceSession
 def fault(request, device, monkeypatch):
     """Real errors of wgpu. Returns a word of the reason."""
     if request.param == "shader":
-        pipelines = device.pipelines
+        compile_all = device.compile
 
         def compile_broken(dispatches):
-            return pipelines([dataclasses.replace(d, source=d.source + "fn broken( {") for d in dispatches])
+            return compile_all([dataclasses.replace(d, source=d.source + "fn broken( {") for d in dispatches])
 
-        monkeypatch.setattr(device, "pipelines", compile_broken)
+        monkeypatch.setattr(device, "compile", compile_broken)
         return "[Ss]hader"
     buffer = device.buffer
     monkeypatch.setattr(device, "buffer", lambda nbytes, *usage: buffer(2**62 if nbytes > 1000 else nbytes, *usage))

@@ -156,7 +156,7 @@ def test_a_quantized_binary_op_is_one_dispatch(method, function, codes, other, s
         x, scale, zero = case.codes(shape, codes), abs(case.scales(sizes, "float32")) / 50, case.codes(sizes, codes)
         arrays.append(dequantized(x, scale, zero))
         operands.append(b.dequantizeLinear(case.operand(x, fixed), case.operand(scale, True), case.operand(zero, True)))
-    scale, zero = np.full((1, 1, 1), 0.11, np.float32), case.codes((1, 1, 1), codes)
+    scale, zero = np.full(sizes, 0.11, np.float32), case.codes(sizes, codes)
     y = b.quantizeLinear(getattr(b, method)(*operands), case.operand(scale, True), case.operand(zero, True))
     graph = case.check(y, quantized(function(*arrays), scale, zero))
     assert_on_gpu(graph.session)

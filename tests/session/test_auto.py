@@ -1,0 +1,73 @@
+"""Placement `auto`, on an adapter whose costs are given, and what a session holds on the GPU."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import Net, assert_on_gpu, oracle
+
+import qdq_ep
+from qdq_ep.gpu.adapters import Adapter
+from qdq_ep.runtime import cost
+
+
+@pytest.fixture
+def costs(monkeypatch):
+    """Those of a large GPU, beside four fast cores."""
+    given = SimpleNamespace(round_trip=2e-4, dispatch=6e-6, bus_bytes=8e9, quick_operations=100e12)
+    monkeypatch.setattr(Adapter, "is_software", False)
+    monkeypatch.setattr(cost, "calibration", lambda device: given)
+    monkeypatch.setattr(cost, "_slowness", lambda: 1)
+    monkeypatch.setattr(cost.os, "cpu_count", lambda: 4)
+    return given
+
+
+def convolutions(net, x, count):
+    for _ in range(count):
+        x = net.qdq(net.op("Conv", x, net.weights(64, 64, 3, 3), pads=[1] * 4))
+    return x
+
+
+def image(net):
+    return net.activations(1, 64, 48, 48, dims=["batch", 64, "height", "width"])
+
+
+def test_it_decides_for_each_shape(costs):
+    net = Net()
+    session = qdq_ep.InferenceSession(net.model(convolutions(net, image(net), 4)))
+    for _ in range(2):
+        session.run(None, net.feed)
+        assert_on_gpu(session)
+        session.run(None, {"input0": net.codes((1, 64, 2, 2))})
+        assert {record.provider for record in session.explain()} == {"cpu"}
+        assert "ms on the GPU" in session.explain()[-1].reason
+
+
+@pytest.mark.parametrize(("name", "value"), [("bus_bytes", 1e8), ("quick_operations", 1e11), ("dispatch", 1e-3)])
+def test_a_slow_adapter_is_not_used(costs, name, value):
+    setattr(costs, name, value)
+    net = Net()
+    session = qdq_ep.InferenceSession(net.model(convolutions(net, image(net), 4)))
+    session.run(None, net.feed)
+    assert {record.provider for record in session.explain()} == {"cpu"}
+
+
+def test_a_small_island_joins_the_cpu_islands_around_it(costs):
+    net = Net()
+    pooled = net.qdq(net.op("GlobalAveragePool", convolutions(net, image(net), 4)))
+    small = net.qdq(net.op("Mul", net.qdq(net.op("LRN", pooled, size=3)), pooled))
+    model = net.model(net.op("LRN", small, size=3))
+    session = qdq_ep.InferenceSession(model)
+    for _ in range(2):
+        np.testing.assert_allclose(session.run(None, net.feed)[0], oracle(model, net.feed)[0], atol=0.051)
+    assert [step.run is not None for step in session.engine.latest[1]] == [True, False]
+
+
+def test_memory_is_the_weights_and_at_most_twice_the_live_activations():
+    net = Net()
+    session = qdq_ep.InferenceSession(net.model(net.q(convolutions(net, image(net), 8))), placement="all")
+    for size in (40, 44, 48):
+        session.run(None, {"input0": net.codes((1, 64, size, size))})
+    (island,) = session.engine.gpu_islands
+    assert island.runner.weight_bytes <= 1.05 * 8 * 64 * 64 * 9
+    assert island.runner.activation_bytes <= 2 * (2 * 64 * 48 * 48)

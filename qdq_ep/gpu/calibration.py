@@ -72,6 +72,11 @@ class Calibration:
     def __init__(self, device: Device) -> None:
         self._device = device
 
+    def prepare(self) -> None:
+        """Start compiling the probes, which also starts the driver's compiler, while the model is being planned."""
+        buffers = Buffer(16), Buffer(16)
+        self._device.compile([_dispatch("copy", *buffers, 1), _dispatch("arithmetic", *buffers, 1, integer=True)])
+
     def _trip(self, nbytes: int, dispatches: int = 1) -> float:
         runner, piece = Runner(self._device), _copies(self._device, nbytes, dispatches)
         return _best_seconds(lambda: runner.run([piece]), 6)

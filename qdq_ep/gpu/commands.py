@@ -12,7 +12,9 @@ from .device import Pipeline, padded
 STATUS_BYTES = 16  # they lead the readback
 
 _MOST_WORKGROUPS = 65535  # in one dimension
-_MOST_WASTE = 3  # how much larger than a plan's own the extents that serve it may be
+_MOST_WASTE = 3  # how many times a plan's own extents may serve it, beyond the following, which cost next to nothing
+_FREE_WORKGROUPS = 1000
+_FREE_BYTES = 512 << 10
 
 
 class Extents(NamedTuple):
@@ -32,7 +34,10 @@ class Extents(NamedTuple):
     def widened(self, needed: "Extents") -> "Extents":
         """Extents that serve both, unless they would waste too much on `needed`."""
         wider = Extents(*(list(map(max, own, other)) for own, other in zip(self, needed)))
-        return wider if all(sum(wide) <= _MOST_WASTE * sum(own) for wide, own in zip(wider, needed)) else needed
+        limits = (
+            _MOST_WASTE * sum(own) + free * len(own) for own, free in zip(needed, (_FREE_WORKGROUPS, _FREE_BYTES))
+        )
+        return wider if all(sum(wide) <= limit for wide, limit in zip(wider, limits)) else needed
 
 
 def grid(workgroups: int) -> tuple[int, int]:

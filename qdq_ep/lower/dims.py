@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 _SMALLEST_BUCKET = 64
+_SMALLEST_BUCKET_OF_LENGTHS = 256  # a size with no fixed factor is often a length, which changes with every run
 
 
 class Symbols:
@@ -215,10 +216,11 @@ def round_up(size: Size, factor: int) -> Size:
     return ceil_div(size, factor) * factor
 
 
-def bucket(size: Size, smallest: int = _SMALLEST_BUCKET) -> int:
+def bucket(size: Size, smallest: int = 0) -> int:
     """An upper bound to choose kernels by. For a symbolic size it is a power of two, so that many shapes share it."""
     if not isinstance(size, Dim):
         return size
+    smallest = smallest or (_SMALLEST_BUCKET_OF_LENGTHS if size.coefficient == 1 else _SMALLEST_BUCKET)
     bound = max(smallest, 1 << (size.value - 1).bit_length())
     size.symbols.guard(f"{bound // 2 if bound > smallest else 0} < {size} <= {bound}")
     return bound

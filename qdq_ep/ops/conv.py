@@ -6,26 +6,22 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from .. import dtypes
 from ..dtypes import INT32
 from ..graph.graph import Graph, is_op
-from ..lower import layout, library
-from ..lower.address import Space
+from ..lower import layout
 from ..lower.builder import Builder
-from ..lower.dims import Shape, Size, bucket, ceil_div, product, same
-from ..lower.layout import QUAD
+from ..lower.dims import Shape, product
 from ..lower.shader import Shader
 from ..lower.tensor import Tensor, View
 from . import gemm
+from .depthwise import Depthwise, separable
 from .gemm import Operand, Weights
 from .registry import op, require
-from .window import Window, as_image, check_dimensions, in_two_dimensions, result_shape, slide, split_pads
+from .window import Window, as_image, check_dimensions, in_two_dimensions, input_sizes, result_shape, slide, split_pads
 
 _VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
-_DEPTHWISE_THREADS = 128
-_DEPTHWISE_BUSY_QUADS = 1 << 17  # results enough to fill a GPU even when each thread takes several
 
 
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
@@ -81,40 +77,34 @@ def _pack(b: Builder, w: Operand, groups: int, transposed: bool, depthwise: bool
     return gemm.pack_weights(as_filters(w.codes, True), as_filters(w.scale), as_filters(w.zero), groups, depthwise)
 
 
-def _input_sizes(source: View, unit: int) -> dict[str, Size]:
-    strides = (0 if same(source.shape[axis], 1) else source.strides[axis] for axis in (0, 2, 3))
-    names = ("input_start", "image_stride", "line_stride", "pixel_stride")
-    return {name: size // unit for name, size in zip(names, (source.offset, *strides))}
-
-
-def _emit_depthwise(shader: Shader, source: View, weights: Weights, zero: Tensor, window: Window, shape: Shape) -> None:
-    assert source.buffer
-    space = Space.along(shape, 1)
-    quads = -(-weights.columns // QUAD)
-    pixels = 4 if bucket(space.rows) * quads >= _DEPTHWISE_BUSY_QUADS and window.kernel[1] <= 7 else 1
-    reach = {
-        p * window.strides[1] + tap * window.dilations[1] for p in range(pixels) for tap in range(window.kernel[1])
-    }
-    shader.function("left_zero", zero, space)
-    shader.launch(
-        library.choose("conv", form="depthwise"),
-        ceil_div(shape[0] * window.output[0] * ceil_div(window.output[1], pixels) * quads, _DEPTHWISE_THREADS),
-        {"rows": space.rows, "quads": quads, **window.sizes, **_input_sizes(source, 4)},
-        2 * space.rows * weights.columns * weights.taps,
-        integer=True,
-        input=shader.bind(source.buffer, "u32"),
-        unsigned=source.dtype == DataType.UINT8,
-        threads=_DEPTHWISE_THREADS,
-        pixels=pixels,
-        reach=tuple(sorted(reach)),
-        **gemm.bind_weights(shader, weights, "u32", shape, 1),
-        **window.context,
-    )
-
-
 def _subsample(source: View, window: Window) -> View:
     strides = (*source.strides[:2], *(stride * step for stride, step in zip(source.strides[2:], window.strides)))
     return replace(source, shape=(*source.shape[:2], *window.output), strides=strides)
+
+
+def _sums(
+    b: Builder,
+    form: str,
+    x: Operand,
+    weights: Weights,
+    window: Window,
+    shape: Shape,
+    upsampling: tuple[int, ...] | None,
+) -> Tensor:
+    source = as_image(b, b.aligned(x.codes, 1))
+    assert isinstance(source, View)
+    zero = b.operand(gemm.to_signed(b, x.zero and b.reshape(x.zero, ()), source.dtype))
+
+    def emit(shader: Shader) -> None:
+        if form == "pointwise":
+            gemm.launch_packed(b, shader, "conv", form, _subsample(source, window), 1, shape, weights, zero, {})
+        else:
+            sizes = window.sizes | input_sizes(source, 16 if gemm.is_wide(source, 1, weights) else 4)
+            context = {"upsampling": upsampling, **window.context}
+            gemm.launch_packed(b, shader, "conv", form, source, 1, shape, weights, zero, sizes, **context)
+
+    emitter = Depthwise(source, weights, zero, window, shape) if form == "depthwise" else emit
+    return b.anchor(INT32, shape, 1, emitter, bindings=2 + gemm.extra_bindings(b, weights, zero))
 
 
 def _convolve(
@@ -131,23 +121,14 @@ def _convolve(
     require(not bias or bias.shape == (columns,), "its bias does not match its filters")
     depthwise = groups == channels == columns > 1 and not transposed
     weights = b.remember("weights", lambda: _pack(b, w, groups, transposed, depthwise))
-    source = as_image(b, b.aligned(x.codes, 1))
-    assert isinstance(source, View)
-    zero = b.operand(gemm.to_signed(b, x.zero and b.reshape(x.zero, ()), source.dtype))
     shape = result_shape(x.codes, columns, window)
-
-    def emit(shader: Shader) -> None:
-        if depthwise:
-            _emit_depthwise(shader, source, weights, zero, window, shape)
-        elif window.is_pointwise and not transposed:
-            gemm.launch_packed(b, shader, "conv", "pointwise", _subsample(source, window), 1, shape, weights, zero, {})
-        else:
-            sizes = window.sizes | _input_sizes(source, 16 if gemm.is_wide(source, 1, weights) else 4)
-            form = "transposed" if transposed else "window"
-            context = {"upsampling": upsampling, **window.context}
-            gemm.launch_packed(b, shader, "conv", form, source, 1, shape, weights, zero, sizes, **context)
-
-    sums = b.anchor(INT32, shape, 1, emit, bindings=2 + gemm.extra_bindings(b, weights, zero))
+    form = (
+        "transposed" if transposed else "depthwise" if depthwise else "pointwise" if window.is_pointwise else "window"
+    )
+    keeps_size = form == "pointwise" and window.strides == (1, 1)
+    sums = (keeps_size and separable(b, x.codes, weights, shape)) or _sums(
+        b, form, x, weights, window, shape, upsampling
+    )
     return gemm.real_values(b, sums, 1, x, weights, bias and b.reshape(bias, (columns, *[1] * (len(shape) - 2))))
 
 

@@ -163,15 +163,17 @@ def rescale(b: Builder, sums: Tensor, scale: Tensor, bias: Tensor | None) -> Ten
     return b.apply("lib.rescale", FLOAT, sums, scale, bias or real(0), exact=False)
 
 
-def bind_weights(shader: Shader, weights: Weights, element: str, shape: Shape, axis: int) -> dict[str, Hashable]:
+def define_right_zero(shader: Shader, weights: Weights, shape: Shape, axis: int) -> bool:
+    """False where the weights have no zero point, so that the kernel need not sum its rows."""
     if weights.zero:
         strides = tuple(int(other == axis) for other in range(len(shape)))
         shader.function("right_zero", View(INT32, shape, weights.zero.buffer, strides), Space.along(shape, axis))
-    return {"weights": shader.bind(weights.buffer, element), "sum_rows": weights.zero is not None}
+    return weights.zero is not None
 
 
-def _typical(size: Size) -> int:
-    return bucket(size) * 49 // 64 if isinstance(size, Dim) else size
+def _typical(size: Size, smallest: int) -> int:
+    """Images of 7 x 7 times a power of two come out exact."""
+    return bucket(size, smallest) * 49 // 64 if isinstance(size, Dim) else size
 
 
 def launch(
@@ -183,9 +185,9 @@ def launch(
     one_row = rows <= 1 if facts["form"] == "weight_only" else False
     tile = tiles.choose_tile(
         bucket(batches, 1),
-        1 if one_row else _typical(rows),
-        -(-_typical(quads * QUAD) // QUAD),
-        -(-_typical(steps * 4) // 4),
+        1 if one_row else _typical(rows, 0),
+        _typical(quads, 64),
+        _typical(steps, 64),
         str(facts["form"]),
         b.limits,
     )
@@ -228,7 +230,8 @@ def launch_packed(
         taps=weights.taps,
         tap_words=weights.tap_words,
         last_word_mask=2 ** (8 * (weights.depth % 4 or 4)) - 1,
-        **bind_weights(shader, weights, "vec4u", shape, axis),
+        weights=shader.bind(weights.buffer, "vec4u"),
+        sum_rows=define_right_zero(shader, weights, shape, axis),
         **context,
     )
 

@@ -161,13 +161,13 @@ def quantize(
     )
     function = "quantize_linear.quantize"
     if dtype in dtypes.MINIFLOATS:
-        function += "_minifloat"
-        literals = [f"vec4i({1 << (dtype.bitwidth - 1)})"] * (zero is None) + [dtype.name, str(bool(saturate)).lower()]
-    else:
-        literals = ["vec4i()"] * (zero is None) + [f"{limit}.0" for limit in dtypes.integer_range(dtype)]
+        minus_zero, rounding = f"vec4i({1 << (dtype.bitwidth - 1)})", dtype if division == FLOAT else division
+        formats = (*[minus_zero] * (zero is None), dtype.name, str(bool(saturate)).lower(), rounding.name)
+        return b.apply(function + "_minifloat", dtype, x, *parameters, literals=formats)
+    literals = ["vec4i()"] * (zero is None) + [f"{limit}.0" for limit in dtypes.integer_range(dtype)]
     if division != FLOAT:
         function, literals = function + "_narrow", [*literals, division.name]
-    elif is_plain and not exact and _are_tame(magnitudes) and (known := b.known(parameters[0])) is not None:
+    elif not exact and _are_tame(magnitudes) and (known := b.known(parameters[0])) is not None:
         function += "_by_reciprocal"
         parameters[0] = layout.constant(1 / known.astype(np.float32))
     return b.apply(function, dtype, x, *parameters, literals=tuple(literals))

@@ -63,10 +63,18 @@ def _for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
     return Tile(True, 4, 1, 16, 8, 1, depth)
 
 
+def _for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    """Loading the left operand is most of the work, so every thread loads one step of one row."""
+    split = min(16, 1 << (-(-steps // 2) - 1).bit_length())
+    return Tile(True, 4, 1, max(2, 16 // split), 8, split, 2)
+
+
+_BY_FORM = {"separable": _for_separable, **dict.fromkeys(("weight_only", "integer", "float"), _for_expressions)}
+
+
 def choose_tile(batches: int, rows: int, quads: int, steps: int, form: str, limits: Limits) -> Tile:
     """The thresholds come from timing about thirty tiles on each of 125 shapes, on an H100."""
-    choose = _for_expressions if form in ("weight_only", "integer", "float") else _for_packed
-    tile = choose(batches, rows, quads, steps)
+    tile = _BY_FORM.get(form, _for_packed)(batches, rows, quads, steps)
     while tile.workgroup_bytes > limits.workgroup_bytes:
         tile = tile._replace(split=tile.split // 2) if tile.split > 1 else tile._replace(steps=tile.steps // 2)
     return tile

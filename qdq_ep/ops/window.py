@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ..graph.graph import attributes
 from ..lower.builder import Builder
 from ..lower.dims import Shape, Size, ceil_div, same
-from ..lower.tensor import Tensor
+from ..lower.tensor import Tensor, View
 from .registry import require
 
 
@@ -34,6 +34,13 @@ class Window:
     @property
     def is_pointwise(self) -> bool:
         return self.kernel == (1, 1) and all(same(pad, 0) for pad in self.before + self.after)
+
+
+def input_sizes(source: View, unit: int) -> dict[str, Size]:
+    """Where a channels-last image lies, in units of so many bytes."""
+    strides = (0 if same(source.shape[axis], 1) else source.strides[axis] for axis in (0, 2, 3))
+    names = ("input_start", "image_stride", "line_stride", "pixel_stride")
+    return {name: size // unit for name, size in zip(names, (source.offset, *strides))}
 
 
 def check_dimensions(node: ir.Node, weights: ir.Value | None = None) -> None:

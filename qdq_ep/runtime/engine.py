@@ -16,6 +16,7 @@ from ..cpu.island import CpuIsland, Oracle
 from ..cpu.ort import options_among, safe_options
 from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
+from ..gpu.calibration import calibration
 from ..gpu.device import Device
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
@@ -107,6 +108,8 @@ class Engine:
         else:
             try:
                 self.device = open_device(self.adapter)
+                if self.settings.placement == "auto":
+                    calibration(self.device).prepare()
                 return None
             except GpuFault as fault:
                 reason = f"{self.adapter} cannot be opened: {fault}"

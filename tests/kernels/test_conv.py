@@ -96,6 +96,16 @@ def test_large_depthwise_takes_several_pixels_a_thread():
     check_exact(net.model(y), net.feed)
 
 
+@pytest.mark.parametrize(("channels", "columns", "stride"), [(5, 3, 1), (24, 40, 2), (144, 24, 1), (600, 70, 2)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_small_depthwise_runs_inside_the_next_1x1(channels, columns, stride, dtype):
+    net = Net()
+    x, w = any_activations(net, 2, channels, 9, 8), net.weights(channels, 1, 3, 3)
+    y = net.op("Conv", x, w, net.normal(channels), group=channels, strides=[stride] * 2, pads=[1] * 4)
+    y = net.op("Conv", net.qdq(net.op("Relu", y), 0.03, dtype(11)), net.weights(columns, channels, 1, 1))
+    assert [k for k in kernels(check(net.model(net.q(y)), net.feed)) if k.startswith("conv")] == ["conv.separable"]
+
+
 def test_batch_norm_activation_and_residual_are_the_epilogue():
     net = Net()
     block_input = net.qdq(net.input(net.normal(2, 16, 9, 9)))

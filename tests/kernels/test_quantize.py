@@ -54,6 +54,7 @@ def granularity(rng):
 
 
 def has_nan(code):
+    """Where a type has none, onnx lets the sign of a NaN choose between the two zeros; we take that of +NaN."""
     return not code.name.startswith(("float4", "float6"))
 
 
@@ -65,7 +66,7 @@ def test_quantize_ties_specials_and_any_scale(code, real):
     scales = np.where(scales.astype(real) == 0, ml_dtypes.finfo(real).smallest_subnormal, scales).astype(real)
     scales = np.where(np.isfinite(scales), scales, real.type(3))
     rows = [[*near_ties(net.rng, s, 700, code), *SPECIALS, *any_floats(net.rng, 307), np.nan] for s in scales]
-    x = f32(rows) if has_nan(code) else np.nan_to_num(f32(rows), nan=1, posinf=np.inf, neginf=-np.inf)
+    x = f32(rows) if has_nan(code) else np.where(np.isnan(f32(rows)), f32(np.nan), f32(rows))
     inputs = net.input(x.astype(real)), net.input(scales), net.input(zero_points(net.rng, scales.shape, code))
     outputs = [net.op("QuantizeLinear", *inputs, axis=0)]
     if code.name.startswith("float8"):

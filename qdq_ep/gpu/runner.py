@@ -131,19 +131,25 @@ class Runner:
             loaded.written = plan.uniforms
         return loaded
 
-    def _upload(self, piece: Piece) -> None:
-        program = piece.plan.program
-        for name, buffer in program.inputs.items():
-            value, memory = piece.inputs[name], self._memory(program, buffer)
-            if isinstance(value, GpuArray) and value.device is self.device:
-                value.copy_to(memory)
+    def _as_stored(self, piece: Piece) -> dict[Buffer, np.ndarray | GpuArray]:
+        stored = {}
+        for name, buffer in piece.plan.program.inputs.items():
+            value = piece.inputs[name]
+            is_resident = isinstance(value, GpuArray) and value.device is self.device
+            stored[buffer] = value if is_resident else dtypes.to_storage(np.asarray(value))
+        return stored
+
+    def _upload(self, program: Program, inputs: dict[Buffer, np.ndarray | GpuArray]) -> None:
+        for buffer, value in inputs.items():
+            if isinstance(value, GpuArray):
+                value.copy_to(self._memory(program, buffer))
             else:
-                self.device.write(memory, dtypes.to_storage(np.asarray(value)))
+                self.device.write(self._memory(program, buffer), value)
 
     def stage(self, piece: Piece) -> Loaded:
         """Put everything that a plan reads on the device."""
         loaded = self._make_ready(piece.plan)
-        self._upload(piece)
+        self._upload(piece.plan.program, self._as_stored(piece))
         return loaded
 
     def _readback(self, index: int, size: int) -> wgpu.GPUBuffer:
@@ -174,13 +180,12 @@ class Runner:
 
     def _submit(self, piece: Piece, index: int, resident: bool) -> Prepared:
         """wgpu never frees a finished command buffer that is not submitted, so it is finished only now."""
+        inputs = self._as_stored(piece)
         prepared = self._prepare(piece.plan, self._make_ready(piece.plan), index, resident)
         encoder, prepared.encoder = prepared.encoder or prepared.recording.encode(self.device.handle), None
-        if sum(getattr(value, "nbytes", 0) for value in piece.inputs.values()) >= _LONG_UPLOAD:
-            finished = self.device.start(encoder.finish)
-        else:
-            finished = encoder.finish
-        self._upload(piece)
+        is_long = sum(value.size for value in inputs.values() if isinstance(value, np.ndarray)) >= _LONG_UPLOAD
+        finished = self.device.start(encoder.finish) if is_long else encoder.finish
+        self._upload(piece.plan.program, inputs)
         self.device.queue.submit([finished()])
         return prepared
 

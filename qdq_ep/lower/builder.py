@@ -60,6 +60,7 @@ class Builder:
         self.oversize = False  # whether some buffer passes the adapter's limits
         self.origin: Hashable = None
         self.opset = 0
+        self._volatile: Hashable = self  # the latest node that read values which the next trace may find changed
         self._copies: dict[tuple[Tensor, int], View] = {}
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -67,7 +68,7 @@ class Builder:
         if (self.origin, key) in self._memory:
             return self._memory[self.origin, key]
         result = make()
-        if not self.pinned:
+        if self._volatile is not self.origin:
             self._memory[self.origin, key] = result
         return result
 
@@ -81,6 +82,8 @@ class Builder:
             data = self.pinned.setdefault(name, np.array(self._inputs[name], order="C"))
         if data is None:
             return None
+        if name is not None or view.buffer.follows_shapes:
+            self._volatile = self.origin
         flat = data.reshape(-1).view(view.dtype.numpy())
         if flat.size == 1:
             return flat.reshape([1] * view.rank)

@@ -20,6 +20,7 @@ class Buffer:
     nbytes: Size
     data: np.ndarray | None = None  # set for a constant
     input: str | None = None  # set for an input of the island
+    follows_shapes: bool = False  # set for a constant that was computed from the input shapes
 
 
 @dataclass(eq=False)

@@ -128,7 +128,8 @@ def hard_sigmoid(b: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5
     return call(b, "hard_sigmoid", x, real(alpha), real(beta), exact=False)
 
 
-@op("Gelu", "BiasGelu", domains=ONNX + CONTRIB, types=_REALS, fuses=True)
+@op("BiasGelu", domains=CONTRIB, types=_REALS, fuses=True)
+@op("Gelu", domains=ONNX + CONTRIB, types=_REALS, fuses=True)
 def gelu(b: Builder, x: Tensor, bias: Tensor | None = None, *, approximate: str = "none") -> Tensor:
     return call(b, "gelu_tanh" if approximate == "tanh" else "gelu", add(b, x, bias) if bias else x, exact=False)
 

@@ -293,4 +293,7 @@ class _Trace:
             return replace(
                 layout.integer(found.item()), dtype=value.dtype, shape=found.shape, strides=(0,) * found.ndim
             )
-        return layout.constant(self._concrete(value))
+        view = layout.constant(self._concrete(value))
+        assert view.buffer
+        view.buffer.follows_shapes = True
+        return view

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..graph.graph import Graph, is_op
-from ..lower.dims import product
+from ..lower.dims import Dim, hint, product
 from .movement import has_symbols, sizes, slice_bounds
 
 
@@ -49,6 +49,16 @@ def _elementwise(function: Callable[..., Any], inputs: int = 2) -> Callable[...,
     return np.frompyfunc(function, inputs, 1)
 
 
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[..., Any]:
+    def function(left: Any, right: Any) -> bool:
+        for size, other in ((left, right), (right, left)):
+            if isinstance(size, Dim) and hint(other) > 0:  # a smaller batch might compare otherwise
+                size.symbols.entangle(size)
+        return compare(left, right)
+
+    return _elementwise(function)
+
+
 # Each takes the inputs as given, and the attributes as keywords. None leaves the node to another route.
 _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     "Add": _elementwise(operator.add),
@@ -56,9 +66,9 @@ _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     "Mul": _elementwise(operator.mul),
     "Div": _elementwise(_divide),
     "Neg": _elementwise(operator.neg, 1),
-    "Equal": _elementwise(operator.eq),
-    "Less": _elementwise(operator.lt),
-    "Greater": _elementwise(operator.gt),
+    "Equal": _comparison(operator.eq),
+    "Less": _comparison(operator.lt),
+    "Greater": _comparison(operator.gt),
     "Where": _elementwise(lambda condition, x, y: x if condition else y, 3),
     "Mod": lambda x, y, fmod=0: None if fmod else _elementwise(operator.mod)(x, y),
     "Cast": lambda x, to, **_: x if to in (ir.DataType.INT64, ir.DataType.INT32) else None,

@@ -25,7 +25,7 @@ _CACHED_PLANS = 512
 # A piece's upload overlaps with the computing of the one before. But small pieces leave the GPU idle, and each costs
 # the host an encoding, so cutting pays only where computing takes much longer than uploading.
 _OPERATIONS_PER_BYTE = 4000
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 16 << 20
 _MOST_OVERLAPPED_PIECES = 4
 
 
@@ -39,6 +39,12 @@ class Run(NamedTuple):
 
     traced: Traced
     pieces: list[Piece]
+
+
+def _overlapped_pieces(plan: Plan, inputs: list[Any]) -> int:
+    upload = sum(array.nbytes for array in inputs if isinstance(array, np.ndarray))
+    count = min(upload // _PIECE_BYTES, _MOST_OVERLAPPED_PIECES)
+    return count if count > 1 and plan.operations >= _OPERATIONS_PER_BYTE * upload else 1
 
 
 class GpuIsland:
@@ -87,32 +93,29 @@ class GpuIsland:
         assert plan
         return Planned(traced, plan)
 
+    def _cut(self, inputs: Mapping[str, Any], batched: frozenset[str], rows: int) -> Run | None:
+        """None unless every piece fits the adapter and keeps its rows apart."""
+        arrays = {name: np.asarray(inputs[name]) for name in batched}
+        starts = range(0, len(arrays[min(batched)]), rows)
+        parts = [{**inputs, **{name: array[at : at + rows] for name, array in arrays.items()}} for at in starts]
+        planned = [self._plan(part) for part in parts]
+        if any(traced.oversize or traced.batched != batched for traced, _ in planned):
+            return None
+        return Run(planned[0].traced, [Piece(plan, part) for (_, plan), part in zip(planned, parts)])
+
     def prepare(self, inputs: Mapping[str, Any], whole: bool = False) -> Run:
         """Raises Declined if no kernel serves these shapes. `whole` cuts the batch only where it must."""
         with self.lock:
             traced, plan = self._plan(inputs)
-            if not traced.oversize and (whole or not traced.batched):
-                return Run(traced, [Piece(plan, inputs)])
-            batch = inputs[min(traced.batched)].shape[0] if traced.batched else 1
-            upload = sum(inputs[name].nbytes for name in traced.batched if isinstance(inputs[name], np.ndarray))
-            overlaps = upload >= 2 * _PIECE_BYTES and plan.operations >= _OPERATIONS_PER_BYTE * upload
-            count = max(1 + traced.oversize, min(upload // _PIECE_BYTES, _MOST_OVERLAPPED_PIECES) * overlaps)
-            if count == 1 or (batch == 1 and not traced.oversize):
-                return Run(traced, [Piece(plan, inputs)])
-            rows = batch
+            batch = rows = inputs[min(traced.batched)].shape[0] if traced.batched else 1
+            if not traced.oversize:
+                count = 1 if whole or batch == 1 else _overlapped_pieces(plan, [inputs[n] for n in traced.batched])
+                cut = self._cut(inputs, traced.batched, -(-batch // count)) if count > 1 else None
+                return cut or Run(traced, [Piece(plan, inputs)])
             while rows > 1:
-                rows = -(-batch // count)
-                parts = [
-                    {
-                        name: np.asarray(x)[start : start + rows] if name in traced.batched else x
-                        for name, x in inputs.items()
-                    }
-                    for start in range(0, batch, rows)
-                ]
-                planned = [self._plan(part) for part in parts]
-                if not any(found.traced.oversize for found in planned):
-                    return Run(planned[0].traced, [Piece(found.plan, part) for found, part in zip(planned, parts)])
-                count *= 2
+                rows = -(-rows // 2)
+                if cut := self._cut(inputs, traced.batched, rows):
+                    return cut
             raise Declined("a tensor is larger than the adapter can bind, and cutting the batch does not help")
 
     def run(self, run: Run, resident: bool = False) -> dict[str, Any]:

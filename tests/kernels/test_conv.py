@@ -156,3 +156,12 @@ def test_a_batch_whose_rows_interact_is_never_cut(small_bindings):
     session = qdq_ep.InferenceSession(model, placement="all")
     np.testing.assert_allclose(session.run(None, net.feed)[0], oracle(model, net.feed)[0], atol=1e-5)
     assert "larger than the adapter can bind" in session.explain()[-1].reason
+
+
+def test_a_batch_whose_size_chooses_the_result_is_never_cut(small_bindings):
+    net = Net()
+    x = net.input(net.codes((37, 4, 12, 12)), ["batch", 4, 12, 12])
+    factor = net.op("Where", net.op("Greater", net.op("Shape", x, end=1), np.int64(30)), np.int32(2), np.int32(1))
+    model = net.model(net.op("Mul", net.op("ConvInteger", x, net.codes((16, 4, 3, 3))), factor))
+    (ours,) = qdq_ep.InferenceSession(model, placement="all").run(None, net.feed)
+    np.testing.assert_array_equal(ours, oracle(model, net.feed)[0])

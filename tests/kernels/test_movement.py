@@ -138,3 +138,14 @@ def test_shape_arithmetic_stays_in_the_island():
     model = net.model(net.op("Add", scaled, net.op("Unsqueeze", positions, [1])), net.op("Size", x), causal)
     session = check_exact(model, *({"input0": net.codes((2, size, 6))} for size in (5, 9, 1, 5)))
     assert len(session.engine.latest[1]) == 1
+
+
+def test_a_bias_computed_from_the_shape_follows_it():
+    net = Net()
+    x = net.activations(3, 8, dims=["rows", 8])
+    bias = net.op("Sqrt", net.op("Cast", net.op("Shape", x, end=1), to=1))
+    model = net.model(net.op("Gemm", x, net.weights(8, 4, axis=1), bias))
+    session = qdq_ep.InferenceSession(model, placement="all")
+    for rows in (4, 9, 4):
+        assert (session.run(None, {"input0": np.full((rows, 8), 121, np.uint8)})[0] == rows**0.5).all()
+        assert "matmul.int8_weights" in kernels(session)[0]

@@ -197,14 +197,13 @@ class Runner:
                 submitted = [self._submit(piece, index, resident) for index, piece in enumerate(pieces)]
                 plans = [piece.plan for piece in pieces]
                 results = self._keep(plans[0]) if resident else self._allocate_results(plans)
+                # The next run is encoded while the GPU works on this one.
+                for prepared in submitted:
+                    prepared.encoder = prepared.recording.encode(device.handle)
                 done = dict.fromkeys(results, 0)
                 for plan, prepared in zip(plans, submitted):
                     if plan.program.status or not resident:
                         waiting = prepared.recording.readback.map_async(wgpu.MapMode.READ)
-                    # The next run is encoded while the GPU works on this one.
-                    for ahead in submitted:
-                        ahead.encoder = ahead.encoder or ahead.recording.encode(device.handle)
-                    if waiting:
                         waiting.sync_wait()
                         self._collect(plan, prepared.recording, results, done)
                 return results

@@ -10,7 +10,7 @@ import timeit
 
 from ..errors import Declined
 from ..gpu.calibration import calibration
-from ..lower.program import Plan
+from ..lower.program import Dispatch, Plan
 from .gpu_island import GpuIsland, Run
 
 _CORE_INTEGER_OPERATIONS = 300e9  # a second
@@ -33,11 +33,16 @@ def _slowness() -> float:
     return min(max(step / _CORE_LOOP_SECONDS, 1), _SLOWEST_CORE)
 
 
+def _passes(dispatch: Dispatch) -> int:
+    """How often the CPU goes over what one kernel does in one pass. It has no fused unit around a gather."""
+    return 4 if dispatch.kernel == "elementwise.gather" else 2 if dispatch.kernel.startswith("reduce.rows") else 1
+
+
 def cpu_seconds(plan: Plan, cores: int) -> float:
     total = 0.0
     for dispatch in plan.program.dispatches:
         rate = _CORE_INTEGER_OPERATIONS if dispatch.integer else _CORE_FLOAT_OPERATIONS
-        serial = plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) / _CORE_ELEMENTS
+        serial = plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) * _passes(dispatch) / _CORE_ELEMENTS
         if dispatch.operations:  # with few rows, reading the weights is what takes the time
             serial = max(serial, plan.traffic(dispatch) / _CORE_BYTES)
         total += _CPU_KERNEL_SECONDS + min(serial, serial / cores + _CPU_FORK_SECONDS)

@@ -8,36 +8,17 @@ import numpy as np
 from onnx_ir import DataType
 
 from .. import dtypes
-from ..errors import Declined
 from . import layout
-from .address import Space
-from .dims import Shape, Size, Symbols, hint, pin, product, same, same_shape
-from .maps import emit_map, emit_rows
-from .program import Dispatch, Limits
+from .dims import Shape, Size, Symbols, hint, same, same_shape
+from .emitter import Emitter
+from .program import Limits
+from .rearrange import broadcast_shape, push_down
 from .shader import Shader, is_scalar_constant, quad_element
-from .tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
+from .tensor import Anchor, Apply, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
 
 T = TypeVar("T")
 
 _MAX_STEPS = 72  # in one kernel; bounds compile time and recursion
-_MAX_ELEMENTS = 2**31  # addresses are 32-bit
-_PIECE_ALIGNMENT = 1024  # elements; pieces of a split map share no word
-
-
-def broadcast_shape(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    result: list[Size] = [1] * rank
-    for shape in shapes:
-        for axis, size in enumerate(shape, rank - len(shape)):
-            known = result[axis]
-            if same(size, 1) or same(size, known):
-                continue
-            if same(known, 1) or (known != size and known == 1):
-                result[axis] = size
-            elif known != size and size != 1:
-                shown = " and ".join(str([hint(size) for size in shape]) for shape in shapes)
-                raise Declined(f"shapes {shown} do not broadcast")
-    return tuple(result)
 
 
 def _bindings(parts: list[Tensor]) -> int:
@@ -47,17 +28,15 @@ def _bindings(parts: list[Tensor]) -> int:
     return len(buffers) + is_checked + sum(part.bindings for part in parts if isinstance(part, Anchor))
 
 
-class Builder:
+class Builder(Emitter):
     def __init__(
         self, limits: Limits, inputs: Mapping[str, np.ndarray], memory: dict[Hashable, Any] | None = None
     ) -> None:
         """`memory` outlives the trace, so that every program of an island shares its packed weights."""
-        self.limits, self._inputs, self._memory = limits, inputs, {} if memory is None else memory
+        super().__init__(limits)
+        self._inputs, self._memory = inputs, {} if memory is None else memory
         self.symbols = Symbols()
-        self.status = Buffer(4)
-        self.dispatches: list[Dispatch] = []
         self.pinned: dict[str, np.ndarray] = {}  # inputs whose values shaped the program
-        self.oversize = False  # whether some buffer passes the adapter's limits
         self.origin: Hashable = None
         self.opset = 0
         self._volatile: Hashable = self  # the latest node that read values which the next trace may find changed
@@ -201,7 +180,7 @@ class Builder:
         if not order or (order[-1] != axis and not is_inlinable(tensor)):
             order = None if axis is None else layout.order_with_last(tensor.rank, axis)
         view = layout.allocate(tensor.dtype, tensor.shape, order)
-        self.write(tensor, view, order)
+        self._write(tensor, view, order)
         tensor.memory = view
         return view
 
@@ -213,23 +192,21 @@ class Builder:
             return view
         if (view, axis) not in self._copies:
             self._copies[view, axis] = layout.allocate(view.dtype, view.shape, order)
-            self.write(view, self._copies[view, axis], order)
+            self._write(view, self._copies[view, axis], order)
         return self._copies[view, axis]
 
     def dense(self, tensor: Tensor) -> View:
         """In memory as numpy would hold it."""
         tensor = tensor.current
-        if not is_inlinable(tensor):
-            if dtypes.storage_bits(tensor.dtype) < 8:
-                for operand in tensor.operands:
-                    self.settle(operand)
-            else:
-                self.settle(tensor) if not self._can_write_dense(tensor) else self.store(tensor)
-                tensor = tensor.current
+        if not is_inlinable(tensor) and dtypes.storage_bits(tensor.dtype) < 8:  # only a map packs below a byte
+            for operand in tensor.operands:
+                self.settle(operand)
+        elif not is_inlinable(tensor):
+            tensor = self.store(tensor) if self._can_write_dense(tensor) else self.settle(tensor)
         if isinstance(tensor, View) and layout.is_dense(tensor):
             return tensor
         view = layout.allocate(tensor.dtype, tensor.shape)
-        self.write(tensor, view, None)
+        self._write(tensor, view, None)
         if not isinstance(tensor, View) or not tensor.is_plain:
             tensor.memory = view
         return view
@@ -239,75 +216,26 @@ class Builder:
         order = None if axis is None else layout.order_with_last(tensor.rank, axis)
         return layout.is_dense(layout.allocate(tensor.dtype, tensor.shape, order))
 
-    def write(self, tensor: Tensor, destination: View, order: Sequence[int] | None) -> None:
-        """Emit the kernels that compute `tensor` into `destination`, which is laid out in `order`."""
-        tensor = tensor.current
-        count = product(tensor.shape)
-        if count <= 0:
+    def _write(self, tensor: Tensor, destination: View, order: Sequence[int] | None) -> None:
+        joined = tensor.current
+        if not isinstance(joined, Joined):
+            self.emit(tensor, destination, order)
             return
-        self.oversize |= count >= _MAX_ELEMENTS
-        if isinstance(tensor, Joined):
-            assert order
-            self._write_parts(tensor, destination, order)
-            return
-        parts = walk(tensor)
-        anchor = next((part for part in parts if isinstance(part, Anchor)), None)
-        reductions = [part for part in parts if isinstance(part, RowReduction)]
-        if anchor is None and not reductions:
-            self._write_map(tensor, destination, order)
-            return
-        shader = self.shader()
-        if anchor:
-            shader.result(tensor, destination, Space.along(tensor.shape, anchor.axis), {anchor: "value"})
-            anchor.emit(shader)
-        else:
-            emit_rows(shader, tensor, destination, reductions)
-        self.submit(shader)
-
-    def _write_parts(self, joined: Joined, destination: View, order: Sequence[int]) -> None:
+        assert order
         start: Size = 0
         for part in joined.parts:
             if isinstance(part.current, Joined) or (not is_inlinable(part) and self.quad_axis(part) != order[-1]):
                 part = self.settle(part)
             place = layout.window(destination, joined.axis, start, part.shape[joined.axis])
             assert place
-            self.write(part, replace(place, shape=part.shape), order)
+            self.emit(part, replace(place, shape=part.shape), order)
             start = start + part.shape[joined.axis]
-
-    def _write_map(self, tensor: Tensor, destination: View, order: Sequence[int] | None) -> None:
-        if not tensor.rank:
-            destination = layout.broadcast(destination, (1,))
-        space = Space(destination.shape, (), tuple(order or range(destination.rank)), padded=bool(order))
-        shaders = [self.shader()]
-        emit_map(shaders[0], tensor, destination, space, None)
-        piece = count = hint(space.cols)
-        while not all(shader.fits for shader in shaders) and piece > _PIECE_ALIGNMENT and len(shaders) <= 256:
-            for size in space.shape:
-                pin(size)
-            piece = -(-piece // (2 * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
-            shaders = []
-            for start in range(0, count, piece):
-                columns = range(start, min(start + piece, count))
-                shaders.append(self.shader(columns))
-                emit_map(shaders[-1], tensor, destination, space, columns)
-        for shader in shaders:
-            self.submit(shader)
-
-    def shader(self, columns: range | None = None) -> Shader:
-        return Shader(self.status, self.limits, columns)
-
-    def submit(self, shader: Shader) -> None:
-        assert shader.dispatch
-        if len(shader.dispatch.bindings) > self.limits.storage_bindings:
-            raise Declined(f"a kernel needs more than the adapter's {self.limits.storage_bindings} storage bindings")
-        self.oversize |= not shader.fits
-        self.dispatches.append(shader.dispatch)
 
     def move(self, tensor: Tensor, shape: Shape, movement: Callable[[View], View | None]) -> Tensor:
         """Rearrange a tensor by rearranging the views that it reads. It is copied only where that fails."""
         if not is_inlinable(tensor):
             tensor = self.settle(tensor)
-        moved = _push(tensor, shape, movement)
+        moved = push_down(tensor, shape, movement)
         if moved is None and isinstance(tensor.current, Dequantized):
             codes, *parameters = tensor.current.operands
             if all(map(layout.is_single, parameters)):
@@ -320,21 +248,3 @@ class Builder:
         if same_shape(tensor.shape, shape):
             return tensor
         return self.move(tensor, shape, lambda view: layout.reshape(view, shape))
-
-
-def _push(root: Tensor, shape: Shape, movement: Callable[[View], View | None]) -> Tensor | None:
-    moved: dict[Tensor, Tensor] = {}
-    for part in walk(root):
-        operands = tuple(moved[operand.current] for operand in part.operands)
-        if layout.is_single(part) and part is not root.current and part.rank <= len(shape):
-            moved[part] = part
-        elif isinstance(part, View):
-            picks = tuple((index, stride) for index, (_, stride) in zip(operands, part.picks))
-            view = movement(replace(layout.broadcast(part, root.shape), picks=picks))
-            if view is None:
-                return None
-            moved[part] = view
-        else:
-            assert isinstance(part, Apply)
-            moved[part] = replace(part, shape=shape, arguments=operands)
-    return moved[root.current]

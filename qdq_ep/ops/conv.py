@@ -52,29 +52,24 @@ def _check_unit(graph: Graph, node: ir.Node) -> None:
 def _pack(b: Builder, w: Operand, groups: int, transposed: bool, depthwise: bool) -> Weights:
     shape = tuple(map(int, w.codes.shape))
 
-    def as_filters(tensor: Tensor | None, is_codes: bool = False) -> Any:
-        """[column][tap][channel], or one value for each column."""
-        if tensor is None:
-            return None
-        values = b.known(tensor, pin_inputs=True)
-        require(values is not None, "its weights are not known ahead")
-        assert values is not None
-        if values.size == 1 and not is_codes:
-            return values
-        full = np.broadcast_to(values, shape).reshape(*shape[:2], -1) if is_codes or transposed else None
-        if full is None:
-            require(values.size == values.shape[0], "its weights are quantized along another axis than the filters")
-            return values
+    def by_filter(values: np.ndarray) -> np.ndarray:
+        """As [column][tap][channel]. ConvTranspose keeps its columns on the second axis, within each group."""
+        full = np.broadcast_to(values, shape).reshape(*shape[:2], -1)
         if transposed:
-            full = (
-                full.reshape(groups, -1, *full.shape[1:]).swapaxes(1, 2).reshape(groups * shape[1], -1, full.shape[2])
-            )
-        if is_codes:
-            return full.swapaxes(1, 2)
+            full = np.concatenate([group.swapaxes(0, 1) for group in np.split(full, groups)])
+        return full.swapaxes(1, 2)
+
+    def for_each_filter(values: np.ndarray | None) -> np.ndarray | None:
+        if values is None or values.size == 1 or (not transposed and values.size == len(values)):
+            return values
+        full = by_filter(values)
         require((full == full[:, :1, :1]).all(), "its weights are quantized along another axis than the filters")
         return full[:, 0, 0]
 
-    return gemm.pack_weights(as_filters(w.codes, True), as_filters(w.scale), as_filters(w.zero), groups, depthwise)
+    codes, scale, zero = known = [b.known(tensor, pin_inputs=True) for tensor in w]
+    require(all(values is not None for tensor, values in zip(w, known) if tensor), "its weights are not known ahead")
+    assert codes is not None
+    return gemm.pack_weights(by_filter(codes), for_each_filter(scale), for_each_filter(zero), groups, depthwise)
 
 
 def _subsample(source: View, window: Window) -> View:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,45 +14,14 @@ from ..graph.graph import Evaluate, Graph, attributes, is_op
 from ..graph.partition import Island
 from ..lower import layout
 from ..lower.builder import Builder
-from ..lower.dims import Dim, Shape, Size, quotient, same
-from ..lower.program import Limits, Output, Plan, Program
+from ..lower.dims import Dim, Shape, Size
+from ..lower.program import Limits, Output, Program
 from ..lower.tensor import Dequantized, Tensor, View
 from . import shapes, tables
 from .claims import check_kernel
 from .movement import has_symbols
 from .registry import OPS
-
-
-@dataclass
-class Traced:
-    """A program, with what must hold of the inputs for it to apply."""
-
-    program: Program
-    shapes: dict[str, Shape]  # of the inputs
-    pinned: dict[str, np.ndarray]
-    host_outputs: dict[str, np.ndarray]
-    stored: set[ir.Value]  # the values that lie in memory between kernels
-    dequantized: set[ir.Value]  # those that kernels read as codes
-    static: dict[ir.Value, list[int | None]]  # the sizes of each tensor that were baked in
-    on_host: set[ir.Node]
-    batched: frozenset[str]  # the inputs to cut if the batch can run in pieces; else empty
-    oversize: bool
-
-    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan | None:
-        free: dict[int, int] = {}
-        for name, expected in self.shapes.items():
-            if len(shapes[name]) != len(expected):
-                return None
-            for size, traced in zip(shapes[name], expected):
-                if not isinstance(traced, Dim):
-                    if size != traced:
-                        return None
-                elif not size or free.setdefault(id(traced), size) != size:
-                    return None
-        return self.program.plan(list(free.values()))
-
-    def holds_for(self, inputs: Mapping[str, Any]) -> bool:
-        return all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in self.pinned.items())
+from .traced import Traced, batched_inputs
 
 
 class Lowering:
@@ -162,51 +131,20 @@ class _Trace:
             assert view.buffer
             outputs[str(value.name)] = Output(view.buffer, view.dtype, view.shape)
         tensors = {value: tensor.current for value, tensor in self._values.items() if isinstance(tensor, Tensor)}
-        stored = {value for value, tensor in tensors.items() if isinstance(tensor, View) and tensor.is_plain}
-        dequantized = {value for value, tensor in self._values.items() if isinstance(tensor, Dequantized)}
-        static = {v: [None if isinstance(size, Dim) else size for size in t.shape] for v, t in tensors.items()}
-        batched = frozenset() if host_outputs or b.pinned else self._batched_inputs(declared)
+        sizes = {value: tensor.shape for value, tensor in tensors.items()}
         program = Program(b.symbols, b.dispatches, outputs, b.status, lowering.limits)
         return Traced(
-            program,
-            declared,
-            b.pinned,
-            host_outputs,
-            stored,
-            dequantized,
-            static,
-            self._on_host,
-            batched,
-            b.oversize or program.oversize,
+            program=program,
+            shapes=declared,
+            pinned=b.pinned,
+            host_outputs=host_outputs,
+            stored={value for value, tensor in tensors.items() if isinstance(tensor, View) and tensor.is_plain},
+            dequantized={value for value, tensor in self._values.items() if isinstance(tensor, Dequantized)},
+            static={value: [None if isinstance(n, Dim) else n for n in shape] for value, shape in sizes.items()},
+            on_host=self._on_host,
+            batched=frozenset() if b.pinned else batched_inputs(self._graph, lowering.island, sizes),
+            oversize=b.oversize or program.oversize,
         )
-
-    def _batched_inputs(self, declared: dict[str, Shape]) -> frozenset[str]:
-        """The batch can run in pieces if every value that depends on it keeps it as its outermost axis."""
-        symbols = self._b.symbols
-        batch = next((shape[0] for shape in declared.values() if shape and isinstance(shape[0], Dim)), None)
-        if batch is None or symbols.is_entangled(batch):
-            return frozenset()
-        roots = symbols.roots(batch)
-        batched: set[ir.Value] = set()
-        for value, tensor in self._values.items():
-            if isinstance(tensor, Tensor):
-                producer = value.producer()
-                rows = quotient(tensor.shape[0], batch) if tensor.shape else None
-                leads = rows is not None
-                if any(symbols.roots(size) & roots for size in (0 if rows is None else rows, *tensor.shape[leads:])):
-                    return frozenset()
-                if leads:
-                    batched.add(value)
-                elif (
-                    producer
-                    and value not in self._lowering.island.inputs
-                    and batched.intersection(self._graph.reads[producer])
-                ):
-                    return frozenset()
-        edges = [*self._lowering.island.outputs, *(value for value in self._lowering.island.inputs if value in batched)]
-        if not all(value in batched and same(self._values[value].shape[0], batch) for value in edges):
-            return frozenset()
-        return frozenset(str(value.name) for value in self._lowering.island.inputs if value in batched)
 
     def _lower(self, node: ir.Node) -> None:
         b, lowering = self._b, self._lowering

@@ -11,9 +11,10 @@ from ..dtypes import FLOAT, INT32
 from ..graph.graph import Graph, attributes, input_at
 from ..lower import layout
 from ..lower.address import Space
-from ..lower.builder import Builder, broadcast_shape
+from ..lower.builder import Builder
 from ..lower.dims import Shape, ceil_div, multiple_of, product, same
 from ..lower.layout import QUAD
+from ..lower.rearrange import broadcast_shape
 from ..lower.shader import Shader
 from ..lower.tensor import Dequantized, Tensor, View, walk
 from . import gemm

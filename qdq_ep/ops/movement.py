@@ -11,9 +11,10 @@ from .. import dtypes
 from ..dtypes import INT32, INT64, STORABLE
 from ..graph.graph import Graph, attributes
 from ..lower import layout
-from ..lower.builder import Builder, broadcast_shape
+from ..lower.builder import Builder
 from ..lower.dims import Dim, Shape, Size, ceil_div, multiple_of, product, same, same_shape
 from ..lower.layout import QUAD
+from ..lower.rearrange import broadcast_shape
 from ..lower.tensor import Joined, Tensor, View, is_inlinable
 from .elementwise import compare, where
 from .registry import normalize_axis, op, require

@@ -59,8 +59,8 @@ def _for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
     if results < _STAGED_RESULTS // 2 and steps >= 8:
         return Tile(True, 4, 1, 8, 8, 2, 4)
     if results >= 4 * _STAGED_RESULTS and rows >= 96 and quads >= 16:
-        return Tile(True, 8, 2, 16, 8, 1, min(depth, 2))
-    return Tile(True, 4, 1, 16, 8, 1, depth)
+        return Tile(True, 8, 2, 16, 8, 1, depth)
+    return Tile(True, 8 if results >= 2 * _STAGED_RESULTS and rows >= 96 else 4, 1, 16, 8, 1, depth)
 
 
 def _for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:

@@ -42,7 +42,9 @@ def cpu_seconds(plan: Plan, cores: int) -> float:
     total = 0.0
     for dispatch in plan.program.dispatches:
         rate = _CORE_INTEGER_OPERATIONS if dispatch.integer else _CORE_FLOAT_OPERATIONS
-        serial = plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) * _passes(dispatch) / _CORE_ELEMENTS
+        serial = (
+            plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) * _passes(dispatch) / _CORE_ELEMENTS
+        )
         if dispatch.operations:  # with few rows, reading the weights is what takes the time
             serial = max(serial, plan.traffic(dispatch) / _CORE_BYTES)
         total += _CPU_KERNEL_SECONDS + min(serial, serial / cores + _CPU_FORK_SECONDS)

@@ -16,7 +16,8 @@ from ..gpu.runner import Piece, Runner
 from ..graph.graph import Evaluate, Graph
 from ..graph.partition import Island
 from ..lower.program import Plan
-from ..ops.lowering import Lowering, Traced
+from ..ops.lowering import Lowering
+from ..ops.traced import Traced
 
 Shapes = Mapping[str, tuple[int, ...]]
 

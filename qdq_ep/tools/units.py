@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from .. import dtypes
 from ..graph.graph import Graph, is_op
 from ..graph.partition import Island
-from ..ops.lowering import Traced
+from ..ops.traced import Traced
 
 
 class Kernel(NamedTuple):

@@ -15,7 +15,7 @@ from ..cpu.island import CpuIsland
 from ..cpu.reference import spread
 from ..graph.graph import Graph, attributes, is_op
 from ..graph.partition import Island
-from ..ops.lowering import Traced
+from ..ops.traced import Traced
 from ..runtime.engine import Engine, Executed
 from ..runtime.explain import kernels_of
 from ..runtime.feeds import check_feed

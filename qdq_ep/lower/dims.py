@@ -6,12 +6,12 @@ size leaves a guard. The result serves each later shape that passes the guards, 
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-_SMALLEST_BUCKET = 64
-_SMALLEST_BUCKET_OF_LENGTHS = 256  # a size with no fixed factor is often a length, which changes with every run
+_SMALLEST_BUCKET = 256  # most texts are shorter, so a stream of them needs one program
 
 
 class Symbols:
@@ -91,7 +91,12 @@ class Dim:
         return Dim(self.symbols, value, coefficient, atoms, constant) if coefficient and atoms else value
 
     def monomial(self) -> Dim:
-        return self.symbols.derive(self, "+", 0, self.value) if self.constant else self
+        """With no constant. The common factor comes out first, so that the order of a product does not matter."""
+        if not self.constant:
+            return self
+        factor = math.gcd(self.coefficient, self.constant)
+        (atom,) = self.symbols.derive(self // factor, "+", 0, self.value // factor).atoms
+        return Dim(self.symbols, self.value, factor, (atom,), 0)
 
     def __add__(self, other: Size) -> Size:
         value = self.value + hint(other)
@@ -216,11 +221,10 @@ def round_up(size: Size, factor: int) -> Size:
     return ceil_div(size, factor) * factor
 
 
-def bucket(size: Size, smallest: int = 0) -> int:
+def bucket(size: Size, smallest: int = _SMALLEST_BUCKET) -> int:
     """An upper bound to choose kernels by. For a symbolic size it is a power of two, so that many shapes share it."""
     if not isinstance(size, Dim):
         return size
-    smallest = smallest or (_SMALLEST_BUCKET_OF_LENGTHS if size.coefficient == 1 else _SMALLEST_BUCKET)
     bound = max(smallest, 1 << (size.value - 1).bit_length())
     size.symbols.guard(f"{bound // 2 if bound > smallest else 0} < {size} <= {bound}")
     return bound

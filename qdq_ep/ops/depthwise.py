@@ -84,7 +84,7 @@ def separable(b: Builder, codes: Tensor, weights: Weights, shape: Shape) -> Anch
     anchor = next((part for part in walk(codes) if isinstance(part, Anchor)), None)
     if anchor is None or not isinstance(inner := anchor.emit, Depthwise) or inner.weights.taps > 9:
         return None
-    repeated = bucket(inner.space.rows) * weights.depth * -(-weights.columns // _TILE_COLUMNS)
+    repeated = bucket(inner.space.rows, 64) * weights.depth * -(-weights.columns // _TILE_COLUMNS)
     is_plain = weights.groups == 1 and not weights.zero and not inner.weights.zero
     if repeated > _MOST_REPEATED_RESULTS or not is_plain or b.bindings(codes) + 4 > b.limits.storage_bindings:
         return None

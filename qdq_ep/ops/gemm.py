@@ -185,7 +185,7 @@ def launch(
     one_row = rows <= 1 if facts["form"] == "weight_only" else False
     tile = tiles.choose_tile(
         bucket(batches, 1),
-        1 if one_row else _typical(rows, 0),
+        1 if one_row else _typical(rows, 64 if package == "conv" else 256),
         _typical(quads, 64),
         _typical(steps, 64),
         str(facts["form"]),

@@ -40,9 +40,8 @@ def _reduce_columns(b: Builder, kind: str, x: Tensor, axes: list[int], keep: boo
     others = [axis for axis in kept if axis != along]
     count, rows = (product(x.shape[axis] for axis in group) for group in (axes, others))
     quads = ceil_div(x.shape[along], QUAD)
-    slices = min(
-        64 if bucket(count) <= 4096 else THREADS, 1 << (bucket(count) // _ITEMS_PER_THREAD).bit_length() >> 1 or 1
-    )
+    most_slices = 64 if bucket(count) <= 4096 else THREADS  # fewer keep neighbouring threads on neighbouring memory
+    slices = min(most_slices, 1 << (max(bucket(count) // _ITEMS_PER_THREAD, 1).bit_length() - 1))
 
     def emit(shader: Shader) -> None:
         shader.function("source", source, Space(x.shape, (*others, *axes), (along,)))

@@ -3,7 +3,10 @@ import os
 import pytest
 from random_graphs import check_random_graph
 
+COUNT = int(os.environ.get("QDQ_EP_RANDOM_GRAPHS", 150))
+ONCE_FAILED = (250, 567, 4020)
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("QDQ_EP_RANDOM_GRAPHS", 150))))
+
+@pytest.mark.parametrize("seed", sorted({*range(COUNT), *ONCE_FAILED}))
 def test_random_graph(seed):
-    check_random_graph(seed, thorough=seed < 40)
+    check_random_graph(seed, thorough=seed < 40 or seed in ONCE_FAILED)

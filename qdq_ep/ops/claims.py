@@ -37,6 +37,14 @@ def check_kernel(graph: Graph, node: ir.Node) -> None:
         found.check(graph, node)
 
 
+def has_kernel(graph: Graph, node: ir.Node) -> bool:
+    try:
+        check_kernel(graph, node)
+    except Declined:
+        return False
+    return True
+
+
 class Claims:
     def __init__(self, graph: Graph, placement: str) -> None:
         self._graph, self._placement = graph, placement
@@ -68,7 +76,9 @@ class Claims:
             users = self._graph.users.get(node.outputs[0], ()) if node in inside else None
             if users and not node.outputs[0].is_graph_output() and found.issuperset(users):
                 found.add(node)
-        return found
+        # A node that others read too, and that has no kernel, goes to the CPU, which breaks the tables after it.
+        broken = {node for node in inside - found if not has_kernel(self._graph, node)}
+        return self._only_in_tables([node for node in nodes if node not in broken]) if broken else found
 
     def _check(self, node: ir.Node) -> None:
         require(

@@ -18,7 +18,7 @@ from ..lower.dims import Dim, Shape, Size
 from ..lower.program import Limits, Output, Program
 from ..lower.tensor import Dequantized, Tensor, View
 from . import shapes, tables
-from .claims import check_kernel
+from .claims import has_kernel
 from .movement import has_symbols
 from .registry import OPS
 from .traced import Traced, batched_inputs
@@ -181,12 +181,8 @@ class _Trace:
         grows = is_op(node, "Range", "ConstantOfShape", "Expand", "Slice") and any(
             array is not None and has_symbols(array) for array in arrays[node.op_type in ("Expand", "Slice") :]
         )
-        if grows or len(arrays) < len(operands):
-            try:
-                check_kernel(self._graph, node)
-                return None
-            except Declined:
-                pass
+        if (grows or len(arrays) < len(operands)) and has_kernel(self._graph, node):
+            return None
         return self._by_oracle(node)
 
     def _by_oracle(self, node: ir.Node) -> list[np.ndarray]:

@@ -23,6 +23,8 @@ from .movement import has_symbols
 from .registry import OPS
 from .traced import Traced, batched_inputs
 
+_REARRANGING = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
+
 
 class Lowering:
     def __init__(self, graph: Graph, island: Island, evaluate: Evaluate, limits: Limits, fuse: bool = True) -> None:
@@ -35,6 +37,7 @@ class Lowering:
         self.entries = tables.fill(graph, self.tables, evaluate)
         self.attributes = {node: self._keywords(node) for node in self.nodes}
         self.shared = self._shared_values() if fuse else set()
+        self.hoisted = self._hoisted_quantizers() if fuse else {}
         self.fuse = fuse
         self.reads_values = False  # whether a trace has depended on an input's values, and not only on its shape
         self.memory: dict[Hashable, Any] = {}
@@ -74,6 +77,33 @@ class Lowering:
                 kernels[value].add(end)
         return {value for value in readers if len(readers[value]) > 1 and len(kernels[value]) > 1}
 
+    def _hoisted_quantizers(self) -> dict[ir.Node, list[ir.Node]]:
+        """For the first of some reshapes and transposes that lead only to a per-tensor Q, those nodes and the Q.
+
+        Quantizing first puts the Q in the epilogue of the kernel before, and moves codes in place of floats.
+        """
+        graph, inside, outputs, found = self.graph, set(self.nodes), set(self.island.outputs), {}
+
+        def leads_only_to(value: ir.Value | None, reader: ir.Node) -> bool:
+            producer = value.producer() if value else None
+            if not value or producer not in inside or producer in self.shape_nodes or value in outputs:
+                return False
+            readers = [user for user in graph.users[value] if user in inside and not is_op(user, "Shape", "Size")]
+            return is_op(producer, *_REARRANGING) and readers == [reader]
+
+        for node in self.nodes:
+            if not is_op(node, "QuantizeLinear") or node in self.tables or node in self.shape_nodes:
+                continue
+            if all(
+                (array := graph.constant(value)) is not None and array.size == 1 for value in node.inputs[1:] if value
+            ):
+                chain = [node]
+                while leads_only_to(value := chain[0].inputs[0], chain[0]) and value and (producer := value.producer()):
+                    chain.insert(0, producer)
+                if len(chain) > 1:
+                    found[chain[0]] = chain
+        return found
+
     def trace(self, inputs: Mapping[str, Any]) -> Traced:
         builder = Builder(self.limits, inputs, self.memory)
         try:
@@ -88,6 +118,7 @@ class _Trace:
         self._b = builder
         self._values: dict[ir.Value, Tensor | np.ndarray] = {}
         self._on_host: set[ir.Node] = set()
+        self._done_early: set[ir.Node] = set()  # hoisted quantizers
 
     def _declare_inputs(self) -> dict[str, Shape]:
         """A size that the model fixes stays a number. Sizes with one name and one value share a symbol."""
@@ -116,7 +147,7 @@ class _Trace:
         b, lowering = self._b, self._lowering
         declared = self._declare_inputs()
         for node in lowering.nodes:
-            b.origin, b.opset = node, 0 if node.domain else self._graph.opset
+            b.origin = node
             try:
                 self._lower(node)
             except (Declined, InputError) as reason:
@@ -138,7 +169,11 @@ class _Trace:
             shapes=declared,
             pinned=b.pinned,
             host_outputs=host_outputs,
-            stored={value for value, tensor in tensors.items() if isinstance(tensor, View) and tensor.is_plain},
+            stored={
+                v
+                for v, tensor in tensors.items()
+                if isinstance(tensor, View) and tensor.is_plain and tensor.dtype == v.dtype
+            },
             dequantized={value for value, tensor in self._values.items() if isinstance(tensor, Dequantized)},
             static={value: [None if isinstance(n, Dim) else n for n in shape] for value, shape in sizes.items()},
             on_host=self._on_host,
@@ -154,19 +189,33 @@ class _Trace:
             results = tables.look_up(b, self._tensor(table.root), table, lowering.entries[node])
         elif node in lowering.shape_nodes and (results := self._on_the_host(node)) is not None:
             self._on_host.add(node)
+        elif node in self._done_early:
+            results = self._first_input(node)
+        elif chain := lowering.hoisted.get(node):
+            self._done_early.add(chain[-1])
+            results = self._call(node, self._call(chain[-1], self._first_input(node)))
         else:
-            found = OPS[node.domain, node.op_type]
-            inputs = [
-                value and (self._array(value) if index in found.known else self._tensor(value))
-                for index, value in enumerate(node.inputs)
-            ]
-            results = found.lower(b, *inputs, **lowering.attributes[node])
+            results = self._call(node)
         for value, result in zip(node.outputs, results if isinstance(results, list | tuple) else [results]):
             if isinstance(result, Tensor) and not lowering.fuse:
                 result = b.dense(result)
             elif value in lowering.shared and isinstance(result, Tensor) and not b.is_cheap(result):
                 b.settle(result)
             self._values[value] = result
+
+    def _first_input(self, node: ir.Node) -> Tensor:
+        assert node.inputs[0]
+        return self._tensor(node.inputs[0])
+
+    def _call(self, node: ir.Node, first: Tensor | None = None) -> Any:
+        """The node's lowering, perhaps with another first input."""
+        b, found = self._b, OPS[node.domain, node.op_type]
+        b.origin, b.opset = node, 0 if node.domain else self._graph.opset
+        inputs = [
+            value and (self._array(value) if index in found.known else self._tensor(value))
+            for index, value in enumerate(node.inputs[bool(first) :], bool(first))
+        ]
+        return found.lower(b, *[first] * bool(first), *inputs, **self._lowering.attributes[node])
 
     def _on_the_host(self, node: ir.Node) -> np.ndarray | list[np.ndarray] | None:
         """None for a node that is better left to a kernel: one whose result grows with a symbolic size."""

@@ -127,7 +127,10 @@ def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | No
     if left.scale and left.codes.shape[-1] * 255 * 255 >= 2**31:
         return None
     codes, zeros = (
-        tuple(gemm.to_signed(b, tensor and b.operand(tensor, 1), operand.codes.dtype) for tensor, operand in pairs)
+        tuple(
+            gemm.to_signed(b, tensor and b.operand(tensor, 1, steps=1), operand.codes.dtype)
+            for tensor, operand in pairs
+        )
         for pairs in (((left.codes, left), (right.codes, right)), ((left.zero, left), (right.zero, right)))
     )
     left_codes, right_codes = (expand(b, signed, operand.codes.shape) for signed, operand in zip(codes, (left, right)))

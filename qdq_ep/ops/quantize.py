@@ -18,7 +18,7 @@ from ..lower.dims import Shape, bucket, ceil_div, hint, multiple_of, product
 from ..lower.layout import QUAD
 from ..lower.maps import THREADS
 from ..lower.shader import Shader
-from ..lower.tensor import Anchor, Apply, Buffer, Dequantized, Joined, Tensor, View
+from ..lower.tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View
 from .registry import CONTRIB, ONNX, normalize_axis, op, require
 
 _CODES = dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS
@@ -120,6 +120,8 @@ def _is_exact(x: Tensor) -> bool:
     x = x.current
     if isinstance(x, View | Dequantized) or (isinstance(x, Anchor) and x.exact) or isinstance(x, Joined):
         return True
+    if isinstance(x, RowReduction):
+        return x.kind == "max"
     return isinstance(x, Apply) and x.exact and all(map(_is_exact, x.arguments))
 
 

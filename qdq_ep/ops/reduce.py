@@ -56,7 +56,7 @@ def _reduce_columns(b: Builder, kind: str, x: Tensor, axes: list[int], keep: boo
         )
 
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes)
-    return b.anchor(FLOAT, shape, along if keep else kept.index(along), emit)
+    return b.anchor(FLOAT, shape, along if keep else kept.index(along), emit, exact=kind == "max")
 
 
 def reduce(kind: str, b: Builder, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:

@@ -51,7 +51,7 @@ class Comparison:
 
 
 def _case(engine: Engine, verdict: Verdict, check: Check) -> Case:
-    unit, values = check.unit, verdict.ours if check.rule == STAGED else verdict.literal
+    unit, values = check.unit, verdict.literal | verdict.ours if check.rule == STAGED else verdict.literal
     inputs = {value: values[value] for value in unit.inputs}
     outputs = engine.oracle(unit.nodes, inputs, unit.outputs)
     return Case(

@@ -1,6 +1,6 @@
 """Cuts a GPU island into the kernels that ran, and each kernel into the stages that can be judged alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 from .. import dtypes
 from ..graph.graph import Graph, is_op
 from ..graph.partition import Island
+from ..ops.lowering import Lowering
+from ..ops.tables import Table
 from ..ops.traced import Traced
 
 
@@ -19,41 +21,57 @@ class Kernel(NamedTuple):
     stages: list[Island]
 
 
-def _cut(
-    graph: Graph, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], ends: Callable[[ir.Value], bool]
-) -> list[Island]:
-    """Islands in running order, each of which ends at one node."""
-    inside = set(nodes)
-    read = {value for node in nodes for value in graph.reads[node]}
-    pieces = []
-    for node in nodes:
-        made = tuple(value for value in node.outputs if value in outputs or (value in read and ends(value)))
-        if made:
-            members = graph.ancestors(made, lambda value: value.producer() in inside and not ends(value))
-            pieces.append(Island(True, tuple(members), tuple(graph.boundary(members)), made))
-    return pieces
+class _Cutter:
+    """A table is never cut. Shape arithmetic stays with its reader, which then sees the same symbolic sizes."""
+
+    def __init__(self, graph: Graph, tables: Mapping[ir.Node, Table], on_host: Collection[ir.Node]) -> None:
+        self._graph, self._tables, self._on_host = graph, tables, on_host
+
+    def _members(self, last: ir.Node, inside: Collection[ir.Node], ends: Callable[[ir.Value], bool]) -> list[ir.Node]:
+        members: set[ir.Node] = set()
+        visited, pending = {last}, [last]
+        while pending:
+            table = self._tables.get(node := pending.pop())
+            members.update(table.nodes if table else [node])
+            for value in [table.root] if table else () if is_op(node, "Shape", "Size") else self._graph.reads[node]:
+                producer = value.producer()
+                is_new = producer in inside and producer not in visited
+                if producer and is_new and (producer in self._on_host or not ends(value)):
+                    visited.add(producer)
+                    pending.append(producer)
+        return sorted(members, key=self._graph.position.__getitem__)
+
+    def cut(self, whole: Island, ends: Callable[[ir.Value], bool]) -> list[Island]:
+        """Islands in running order, each of which ends at one node."""
+        inside, needed, pieces = set(whole.nodes), set(whole.outputs), []
+        for node in reversed(whole.nodes):
+            if node not in self._on_host and (made := tuple(value for value in node.outputs if value in needed)):
+                members = self._members(node, inside, ends)
+                inputs = self._graph.boundary(members)
+                readers = [member for member in members if not is_op(member, "Shape", "Size")]
+                needed.update(set(inputs).intersection(self._graph.boundary(readers)))
+                pieces.append(Island(True, tuple(members), tuple(inputs), made))
+        return pieces[::-1]
 
 
-def kernels(graph: Graph, island: Island, traced: Traced, fused: bool) -> list[Kernel]:
+def kernels(lowering: Lowering, traced: Traced) -> list[Kernel]:
     """A stage ends at each Q. What does not end in a Q is judged node by node, since each op has its own bound.
 
     A dequantized value stays with its reader, which takes the codes behind it.
     """
+    cutter = _Cutter(lowering.graph, lowering.tables, traced.on_host)
 
     def is_stored(value: ir.Value) -> bool:
-        kept = value in traced.stored and value not in traced.dequantized
-        return kept or not fused or value.producer() in traced.on_host or len(value.producer().outputs) > 1  # type: ignore[union-attr]
+        producer = value.producer()
+        has_siblings = producer is not None and len(producer.outputs) > 1
+        return (value in traced.stored and value not in traced.dequantized) or has_siblings or not lowering.fuse
 
     found = []
-    for whole in _cut(graph, island.nodes, island.outputs, is_stored):
-        if whole.nodes[-1] in traced.on_host:
-            continue
+    for whole in cutter.cut(lowering.island, is_stored):
         stages = []
-        for stage in _cut(graph, whole.nodes, whole.outputs, lambda value: is_op(value.producer(), "QuantizeLinear")):
-            if is_op(stage.nodes[-1], "QuantizeLinear"):
-                stages.append(stage)
-            else:
-                stages += _cut(graph, stage.nodes, stage.outputs, lambda value: value not in traced.dequantized)
+        for stage in cutter.cut(whole, lambda value: is_op(value.producer(), "QuantizeLinear")):
+            is_whole = is_op(stage.nodes[-1], "QuantizeLinear")
+            stages += [stage] if is_whole else cutter.cut(stage, lambda value: value not in traced.dequantized)
         found.append(Kernel(whole, stages))
     return found
 

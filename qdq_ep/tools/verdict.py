@@ -126,7 +126,11 @@ class _Judge:
         self._traced: Traced = step.run.traced
         self._fuse = engine.settings.placement != "qdq"
         self._kernel_names = kernels_of(engine, step, step.run)
-        self.kernels = kernels(self._graph, step.island, self._traced, self._fuse)
+        self.kernels = kernels(engine.gpu_island(step.island).lowering, self._traced)
+
+    def _work(self, unit: Island) -> list[ir.Node]:
+        kept = (node for node in unit.nodes if node not in self._traced.on_host)
+        return [node for node in kept if not is_op(node, "QuantizeLinear", "DequantizeLinear")]
 
     def _open(self, island: Island) -> GpuIsland:
         assert self._engine.device
@@ -141,8 +145,8 @@ class _Judge:
         return {value: results[str(value.name)] for value in opened.island.outputs}
 
     def tapped(self, values: Mapping[ir.Value, Any]) -> dict[ir.Value, Any]:
-        """The island as it really runs, with every kernel's inputs and results read back."""
-        edges = (v for kernel in self.kernels for v in (*kernel.whole.inputs, *kernel.whole.outputs))
+        """The island as it really runs, with every kernel's results read back."""
+        edges = (v for kernel in self.kernels for v in kernel.whole.outputs)
         taps = tuple(
             value for value in dict.fromkeys([*edges, *self.island.outputs]) if value not in self.island.inputs
         )
@@ -150,10 +154,11 @@ class _Judge:
 
     def check(self, kernel: Kernel, literal: Mapping[ir.Value, Any], ours: Mapping[ir.Value, Any]) -> list[Check]:
         checks = []
-        staged = {value: ours[value] for value in kernel.whole.inputs}
+        # What was never in memory is read only for its shape, so the oracle's value will do.
+        staged = {v: ours.get(v, literal[v]) for stage in kernel.stages for v in stage.inputs}
         for stage in kernel.stages:
             opened = self._open(stage)
-            is_exact = stage.nodes[-1] in opened.lowering.tables or not any(map(bounds.is_inexact, stage.nodes))
+            is_exact = stage.nodes[-1] in opened.lowering.tables or not any(map(bounds.is_inexact, self._work(stage)))
             rule = EXACT if is_exact else BOUNDED if stage.outputs[0].dtype in dtypes.FLOATS else ONE_STEP
             checks.append(self.judge(stage, rule, self._run(opened, literal), literal, literal))
             staged |= self._run(opened, staged)
@@ -181,7 +186,7 @@ class _Judge:
                 largest = max(largest, int(apart.max()))
                 if bad.any() and not first_bad:
                     first_bad = _first_bad(graph, last, literal, result, expected, bad)
-        work = [node for node in unit.nodes if not is_op(node, "QuantizeLinear", "DequantizeLinear")]
+        work = self._work(unit)
         main = next((node for node in work if bounds.is_inexact(node)), work[-1] if work else last)
         names = tuple(dict.fromkeys(graph.names[node] for node in unit.nodes))
         kernel = self._kernel_names.get(last, "")

@@ -4,7 +4,7 @@ import pytest
 from random_graphs import check_random_graph
 
 COUNT = int(os.environ.get("QDQ_EP_RANDOM_GRAPHS", 150))
-ONCE_FAILED = (250, 567, 2794, 4020)
+ONCE_FAILED = (250, 567, 2794, 4020, 10036, 17081, 18431)
 
 
 @pytest.mark.parametrize("seed", sorted({*range(COUNT), *ONCE_FAILED}))

@@ -1,8 +1,7 @@
 """What an adapter costs and what it can reach, measured once in a process."""
 
 import functools
-import time
-from collections.abc import Callable
+import timeit
 
 import numpy as np
 
@@ -57,15 +56,6 @@ def _copies(device: Device, nbytes: int, count: int = 1, crossing: bool = True) 
     return _piece(device, dispatches, np.ones(nbytes, np.uint8) if crossing else None)
 
 
-def _best_seconds(run: Callable[[], object], times: int) -> float:
-    seconds = []
-    for _ in range(times):
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
 class Calibration:
     """Each figure is measured when it is first asked for."""
 
@@ -79,7 +69,7 @@ class Calibration:
 
     def _trip(self, nbytes: int, dispatches: int = 1) -> float:
         runner, piece = Runner(self._device), _copies(self._device, nbytes, dispatches)
-        return _best_seconds(lambda: runner.run([piece]), 6)
+        return min(timeit.repeat(lambda: runner.run([piece]), number=1, repeat=6))
 
     @functools.cached_property
     def round_trip(self) -> float:

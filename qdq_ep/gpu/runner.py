@@ -163,10 +163,12 @@ class Runner:
     def _prepare(self, plan: Plan, loaded: Loaded, index: int, resident: bool) -> Prepared:
         """Commands that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
         program, known = plan.program, loaded.pieces.get(index)
-        if known and known.uniforms is plan.uniforms and resident != bool(known.recording.offsets):
+        if known and resident == bool(known.recording.offsets):
+            known = None  # it reads back where this run keeps its outputs on the device, or the reverse
+        if known and known.uniforms is plan.uniforms:
             return known
         extents = Extents(plan.workgroups, []) if resident else Extents.of(plan)
-        if known and resident != bool(known.recording.offsets):
+        if known:
             extents = known.recording.extents.widened(extents)
             if extents == known.recording.extents:
                 known.uniforms = plan.uniforms

@@ -17,7 +17,7 @@ from .types import infer_types
 Evaluate = Callable[[Sequence[ir.Node], Mapping[ir.Value, Any], Sequence[ir.Value]], list[Any]]
 
 _CALLER = "qdq_ep.caller"
-_NOT_FOLDABLE = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class GivenNode(NamedTuple):
@@ -155,6 +155,13 @@ class Graph:
         """Whether it dequantizes a constant."""
         return node is not None and is_op(node, "DequantizeLinear") and all(map(self.is_constant, self.reads[node]))
 
+    def is_pure(self, node: ir.Node) -> bool:
+        """Whether it gives tensors that follow from its inputs alone, so that it can be evaluated ahead of a run."""
+        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+        if has_body or node.op_type.startswith(_RANDOM) or node in self.invalid or not is_op(node, node.op_type):
+            return False
+        return all(isinstance(value.type, ir.TensorType) for value in node.outputs if value.name)
+
     def fold_constants(self, evaluate: Evaluate, keep_weights: bool) -> None:
         """Compute what depends on no input. With `keep_weights`, matrices and filters stay quantized."""
         pending: dict[ir.Value, None] = {}
@@ -162,16 +169,13 @@ class Graph:
         for node in self.nodes:
             if node in self.folded or not all(v in pending or v in self._constants for v in self.reads[node]):
                 continue
-            if node.op_type.startswith(_NOT_FOLDABLE) or node in self.invalid or not is_op(node, node.op_type):
-                continue
-            if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
+            if not self.is_pure(node):
                 continue
             shape = node.inputs[0].shape if node.inputs and node.inputs[0] else None
             if keep_weights and is_op(node, "DequantizeLinear") and (shape is None or len(shape) > 1):
                 continue
-            if all(isinstance(value.type, ir.TensorType) for value in node.outputs if value.name):
-                nodes.append(node)
-                pending |= dict.fromkeys(value for value in node.outputs if value.name)
+            nodes.append(node)
+            pending |= dict.fromkeys(value for value in node.outputs if value.name)
         if nodes:
             for value, array in zip(pending, evaluate(nodes, {}, list(pending))):
                 self._constants[value], value.shape = array, ir.Shape(array.shape)

@@ -77,31 +77,31 @@ class Lowering:
                 kernels[value].add(end)
         return {value for value in readers if len(readers[value]) > 1 and len(kernels[value]) > 1}
 
-    def _hoisted_quantizers(self) -> dict[ir.Node, list[ir.Node]]:
-        """For the first of some reshapes and transposes that lead only to a per-tensor Q, those nodes and the Q.
+    def _hoisted_quantizers(self) -> dict[ir.Node, ir.Node]:
+        """For the first of some reshapes and transposes that lead only to a per-tensor Q, that Q.
 
         Quantizing first puts the Q in the epilogue of the kernel before, and moves codes in place of floats.
         """
         graph, inside, outputs, found = self.graph, set(self.nodes), set(self.island.outputs), {}
 
-        def leads_only_to(value: ir.Value | None, reader: ir.Node) -> bool:
+        def rearranger_before(reader: ir.Node) -> ir.Node | None:
+            value = reader.inputs[0]
             producer = value.producer() if value else None
             if not value or producer not in inside or producer in self.shape_nodes or value in outputs:
-                return False
+                return None
             readers = [user for user in graph.users[value] if user in inside and not is_op(user, "Shape", "Size")]
-            return is_op(producer, *_REARRANGING) and readers == [reader]
+            return producer if is_op(producer, *_REARRANGING) and readers == [reader] else None
 
         for node in self.nodes:
             if not is_op(node, "QuantizeLinear") or node in self.tables or node in self.shape_nodes:
                 continue
-            if all(
-                (array := graph.constant(value)) is not None and array.size == 1 for value in node.inputs[1:] if value
-            ):
-                chain = [node]
-                while leads_only_to(value := chain[0].inputs[0], chain[0]) and value and (producer := value.producer()):
-                    chain.insert(0, producer)
-                if len(chain) > 1:
-                    found[chain[0]] = chain
+            parameters = [graph.constant(value) for value in node.inputs[1:] if value]
+            if all(array is not None and array.size == 1 for array in parameters):
+                first = node
+                while earlier := rearranger_before(first):
+                    first = earlier
+                if first is not node:
+                    found[first] = node
         return found
 
     def trace(self, inputs: Mapping[str, Any]) -> Traced:
@@ -118,7 +118,7 @@ class _Trace:
         self._b = builder
         self._values: dict[ir.Value, Tensor | np.ndarray] = {}
         self._on_host: set[ir.Node] = set()
-        self._done_early: set[ir.Node] = set()  # hoisted quantizers
+        self._done_early = set(lowering.hoisted.values())
 
     def _declare_inputs(self) -> dict[str, Shape]:
         """A size that the model fixes stays a number. Sizes with one name and one value share a symbol."""
@@ -191,9 +191,8 @@ class _Trace:
             self._on_host.add(node)
         elif node in self._done_early:
             results = self._first_input(node)
-        elif chain := lowering.hoisted.get(node):
-            self._done_early.add(chain[-1])
-            results = self._call(node, self._call(chain[-1], self._first_input(node)))
+        elif quantizer := lowering.hoisted.get(node):
+            results = self._call(node, self._call(quantizer, self._first_input(node)))
         else:
             results = self._call(node)
         for value, result in zip(node.outputs, results if isinstance(results, list | tuple) else [results]):
@@ -211,11 +210,11 @@ class _Trace:
         """The node's lowering, perhaps with another first input."""
         b, found = self._b, OPS[node.domain, node.op_type]
         b.origin, b.opset = node, 0 if node.domain else self._graph.opset
-        inputs = [
-            value and (self._array(value) if index in found.known else self._tensor(value))
-            for index, value in enumerate(node.inputs[bool(first) :], bool(first))
-        ]
-        return found.lower(b, *[first] * bool(first), *inputs, **self._lowering.attributes[node])
+        inputs: list[Any] = [first] if first else []
+        for index in range(len(inputs), len(node.inputs)):
+            value = node.inputs[index]
+            inputs.append(value and (self._array(value) if index in found.known else self._tensor(value)))
+        return found.lower(b, *inputs, **self._lowering.attributes[node])
 
     def _on_the_host(self, node: ir.Node) -> np.ndarray | list[np.ndarray] | None:
         """None for a node that is better left to a kernel: one whose result grows with a symbolic size."""

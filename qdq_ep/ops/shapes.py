@@ -18,12 +18,8 @@ def shape_nodes(graph: Graph, nodes: Sequence[ir.Node]) -> set[ir.Node]:
     for node in nodes:
         reads = [value for value in graph.reads[node] if not graph.is_constant(value)]
         is_derived = reads and all(value.producer() in found for value in reads)
-        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-        is_random = node.op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
-        gives_tensors = all(isinstance(value.type, ir.TensorType) for value in node.outputs)
-        if node.domain or node in graph.invalid or has_body or is_random or not gives_tensors:
-            continue
-        if is_op(node, "Shape", "Size") or is_derived:
+        is_plain = not node.domain and all(value.name for value in node.outputs)
+        if (is_op(node, "Shape", "Size") or is_derived) and is_plain and graph.is_pure(node):
             found.add(node)
     return found
 

@@ -73,7 +73,7 @@ _BY_FORM = {"separable": _for_separable, **dict.fromkeys(("weight_only", "intege
 
 
 def choose_tile(batches: int, rows: int, quads: int, steps: int, form: str, limits: Limits) -> Tile:
-    """The thresholds come from timing about thirty tiles on each of 125 shapes, on an H100."""
+    """The thresholds come from timing up to thirty tiles on each of 125 shapes, on an H100."""
     tile = _BY_FORM.get(form, _for_packed)(batches, rows, quads, steps)
     while tile.workgroup_bytes > limits.workgroup_bytes:
         tile = tile._replace(split=tile.split // 2) if tile.split > 1 else tile._replace(steps=tile.steps // 2)

@@ -10,7 +10,7 @@ demo: setup
 	$(BIN)/qdq-ep demo
 
 test: setup
-	$(BIN)/pytest -q -n auto --dist loadgroup
+	$(BIN)/pytest -q -n auto --dist loadgroup $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 from .errors import AdapterError, ClosedError, FallbackWarning, InputError, ModelError, OperandError, QdqError
 
 if TYPE_CHECKING:
-    from onnxruntime import ExecutionMode, GraphOptimizationLevel
+    from onnxruntime import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 
     from .binding import IOBinding, OrtValue
     from .graph.declared import ModelMetadata, NodeArg
-    from .options import RunOptions, SessionOptions
     from .session import InferenceSession, get_available_providers
     from .tools.accuracy import Accuracy, measure_accuracy
     from .tools.bench import Benchmark, bench
@@ -20,8 +19,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `qdq-ep --help` does not wait for onnx and onnxruntime.
 _LAZY = {
-    "onnxruntime": ("ExecutionMode", "GraphOptimizationLevel"),
-    ".options": ("RunOptions", "SessionOptions"),
+    "onnxruntime": ("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
     ".binding": ("IOBinding", "OrtValue"),
     ".graph.declared": ("ModelMetadata", "NodeArg"),
     ".session": ("InferenceSession", "get_available_providers"),

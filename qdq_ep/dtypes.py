@@ -20,6 +20,10 @@ MINIFLOATS = frozenset(t for t in DataType if t.name.startswith(("FLOAT8E4", "FL
 QUANTIZED_INTEGERS = BYTES | {DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (2, 4, 16)}
 STORABLE = FLOATS | MINIFLOATS | QUANTIZED_INTEGERS | {INT32, INT64, BOOL, DataType.FLOAT8E8M0}
 
+# To onnxruntime, a Slice to these runs as far as it can, backwards too.
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+BEYOND_INT32 = "an int64 value does not fit the 32-bit integers of WGSL"
+
 
 def name(dtype: DataType) -> str:
     return dtype.numpy().name
@@ -55,7 +59,7 @@ def division_type(opset: int, scale: DataType, precision: int = 0) -> DataType:
 def narrow_int64(array: np.ndarray) -> np.ndarray:
     narrow = array.astype(np.int32)
     if not np.array_equal(narrow, array):
-        raise Declined("an int64 value does not fit the 32-bit integers of WGSL")
+        raise Declined(BEYOND_INT32)
     return narrow
 
 

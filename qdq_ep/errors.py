@@ -5,6 +5,8 @@ import itertools
 import traceback
 import warnings
 
+_KEPT_ENDS = 300  # characters
+
 
 class QdqError(Exception):
     """Base of every error that names a fault in what the caller gave."""
@@ -49,6 +51,7 @@ def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
     warnings.warn(message, category, stacklevel=depth + 1)
 
 
-def first_line(error: BaseException) -> str:
-    """A library's message, fit for a one-line report."""
-    return " ".join(str(error).split())[:400] or type(error).__name__
+def one_line(error: BaseException | str) -> str:
+    """A library's message, fit for a report. A long one loses its middle, since the cause often comes last."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 2 * _KEPT_ENDS else f"{text[:_KEPT_ENDS]} ... {text[-_KEPT_ENDS:]}"

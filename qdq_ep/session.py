@@ -10,12 +10,16 @@ from typing import Any, Self
 import onnxruntime
 
 from .binding import IOBinding, OrtValue
-from .cpu.ort import OrtError, save_optimized
-from .errors import InputError, ModelError, first_line
+from .cpu.options import safe_options
+from .cpu.ort import OrtError, saturates, save_optimized
+from .cpu.replacements import Adapters, Replacements
+from .errors import InputError, ModelError, one_line
 from .gpu.adapters import list_adapters
 from .graph.declared import ModelMetadata, NodeArg
 from .graph.graph import Graph, overridable
 from .graph.load import Loaded, ModelSource, read
+from .graph.tensors import drop_tensors, slots
+from .graph.weights import take_checksums
 from .runtime.engine import Engine, Settings
 from .runtime.explain import NodeRecord, explain
 from .runtime.feeds import unknown_name
@@ -51,8 +55,11 @@ class InferenceSession:
             placement = "auto"
         self._source = path_or_bytes
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._options = sess_options
+        self._replacements = Replacements(sess_options) if sess_options else None
+        for_islands = self._replacements.island_options() if self._replacements else None
         self._settings = Settings(
-            placement, adapter, sess_options, disabled_optimizers=disabled_optimizers or (), fallback=enable_fallback
+            placement, adapter, for_islands, disabled_optimizers=disabled_optimizers or (), fallback=enable_fallback
         )
         if sess_options and sess_options.enable_profiling:
             self._settings.profiler = Profiler(sess_options.profile_file_prefix)
@@ -61,18 +68,24 @@ class InferenceSession:
         self._open(providers, provider_options)
         if sess_options and sess_options.optimized_model_filepath:
             try:
-                save_optimized(path_or_bytes, sess_options, self._settings.providers)
+                save_optimized(path_or_bytes, safe_options(sess_options, saturates()), self._settings.providers)
             except OrtError as error:
                 raise ModelError(f"{self.engine.graph.label}: the optimized model cannot be saved: {error}") from error
 
     def _open(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
         own, others = split_providers(providers, provider_options)
-        settings, loaded = replace(self._settings, providers=list(others.items()), **own), read(self._source)
+        settings, replacements = replace(self._settings, providers=list(others.items()), **own), self._replacements
+        loaded = (
+            read(self._source, replacements.data_folder, replacements.apply) if replacements else read(self._source)
+        )
+        tensors = [slot.tensor for slot in slots(loaded.model)]
         self._overridable = frozenset(str(value.name) for value in overridable(loaded.model))
         # A graph edits its model, so overrides need one as it was read. The copies share their tensors.
         self._unedited = loaded if self._overridable else None
         self.engine = self._default = Engine(Graph(_copy(loaded) if self._unedited else loaded), settings)
+        take_checksums(tensors)  # last, since the CPU islands have read their own
         self._settings = settings
+        self._adapters: Adapters | None = None
         self._overriding: dict[frozenset[str], Engine] = {}
         self._outputs = {str(value.name): index for index, value in enumerate(self.engine.graph.outputs)}
 
@@ -105,6 +118,10 @@ class InferenceSession:
         for name in names or ():
             if name not in self._outputs:
                 raise unknown_name("output", name, self._outputs)
+        if run_options and self._overridable and not run_options.terminate:
+            self._adapters = self._adapters or Adapters(self._default.graph.overridable)
+            if weights := self._adapters.weights(run_options):
+                feed, run_options = {**feed, **weights}, None  # onnxruntime would feed them to every island again
         results = self.engine_for(feed).run(feed, run_options, resident)
         return [results[self._outputs[name]] for name in names] if names else results
 
@@ -129,7 +146,7 @@ class InferenceSession:
 
         def report(future: Future) -> None:
             error = future.exception()
-            callback([] if error else future.result(), user_data, first_line(error) if error else "")
+            callback([] if error else future.result(), user_data, one_line(error) if error else "")
 
         self._default.check_usable()
         self._workers.submit(self.run, output_names, dict(input_feed), run_options).add_done_callback(report)
@@ -170,7 +187,7 @@ class InferenceSession:
         return self._default.graph.declared.metadata
 
     def get_session_options(self) -> onnxruntime.SessionOptions:
-        return self._default.options
+        return self._options or onnxruntime.SessionOptions()
 
     def get_providers(self) -> list[str]:
         return list(self.get_provider_options())
@@ -209,11 +226,13 @@ class InferenceSession:
             engine.trim()
 
     def close(self) -> None:
-        """Free the GPU's memory and onnxruntime's sessions. Outputs stay valid, those on the GPU too."""
+        """Free the model's memory, on the GPU and on the host. Outputs stay valid, those on the GPU too."""
         self.end_profiling()
         for engine in self._engines():
             engine.close()
         self._workers.shutdown(wait=False)
+        if self._unedited:
+            drop_tensors(self._unedited.model)
         self._source, self._unedited = b"", None
 
     def __enter__(self) -> Self:

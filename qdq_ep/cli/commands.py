@@ -89,7 +89,9 @@ def run(
     output.check_destinations(npz)
     session = _open(model, placement, adapter)
     graph = session.engine.graph
-    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(graph)
+    given = feeds.InputOptions(files, inputs, dim, shape, seed)
+    output.protect(lambda: given.sources(graph), npz)
+    feed = given.feed(graph)
     if require_gpu:
         _require_gpu(explain(session, feed))
     outputs = dict(zip((str(value.name) for value in graph.outputs), session.run(None, feed)))
@@ -121,7 +123,9 @@ def explain(
 
     output.check_destinations(html)
     session = _open(model, placement, adapter)
-    result = explain(session, feeds.InputOptions(files, inputs, dim, shape, seed).feed(session.engine.graph))
+    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
+    output.protect(lambda: given.sources(graph), html)
+    result = explain(session, given.feed(graph))
     report = explain_view.report(result, nodes)
     _write_page(html, report, "explain")
     _present(result, report, as_json=as_json, top=top)
@@ -151,8 +155,9 @@ def profile(
 
     output.check_destinations(html, trace)
     session = _open(model, placement, adapter)
-    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(session.engine.graph)
-    result = profile(session, feed, runs=runs, progress=terminal.progress)
+    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
+    output.protect(lambda: given.sources(graph), html, trace)
+    result = profile(session, given.feed(graph), runs=runs, progress=terminal.progress)
     if trace:
         output.write_text(trace, output.to_json(result.chrome_trace()))
     report = profile_view.report(result)
@@ -183,13 +188,15 @@ def compare(
     html: Html = None,
 ) -> None:
     """Check each kernel against onnxruntime, and find lost accuracy."""
+    from ..graph.load import read
     from ..tools.comparison import compare
     from . import compare_view, feeds, output, terminal
 
     output.check_destinations(html, folder=save_case)
     session = _open(model, placement, adapter)
-    given = feeds.InputOptions(files, inputs, dim, shape, seed).feeds(session.engine.graph)
-    result = compare(session, given, float_model=float_model, progress=terminal.progress)
+    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
+    output.protect(lambda: given.sources(graph) + (read(float_model).files if float_model else []), html)
+    result = compare(session, given.feeds(graph), float_model=float_model, progress=terminal.progress)
     if save_case and result.failing_case:
         with output.staged(save_case) as draft:
             result.failing_case.save(draft)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import InputError
 from ..graph.graph import Graph
-from ..tools.input_files import Arrays, FeedFiles, read_array, retyped
+from ..tools.input_files import Arrays, FeedFiles, feed_files, read_array, retyped
 from ..tools.random_inputs import complete_feed
 from .terminal import note
 
@@ -41,12 +41,19 @@ class InputOptions(NamedTuple):
     shapes: list[str] | None
     seed: int
 
+    def _named_files(self) -> dict[str, Path]:
+        return _assignments(self.files, "--input NAME=FILE", Path)
+
+    def sources(self, graph: Graph) -> list[Path]:
+        """Every file that the model and its feeds are read from."""
+        return [*graph.files, *self._named_files().values(), *(feed_files(self.path) if self.path else ())]
+
     def feeds(self, graph: Graph) -> Sequence[Arrays]:
         if self.path:
             if self.files or self.dims or self.shapes:
                 raise InputError("--inputs gives every input, so it cannot go with --input, --dim or --shape")
             return FeedFiles(self.path, graph)
-        files = _assignments(self.files, "--input NAME=FILE", Path)
+        files = self._named_files()
         dims = _assignments(self.dims, "--dim NAME=N", _size)
         shapes = _assignments(self.shapes, "--shape NAME=1,3,224,224", _sizes)
         given = retyped({name: read_array(file) for name, file in files.items()}, graph.inputs)

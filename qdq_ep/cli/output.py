@@ -5,7 +5,7 @@ import dataclasses
 import json
 import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,25 @@ def to_json(value: Any) -> str:
 
 def check_destinations(*files: Path | None, folder: Path | None = None) -> None:
     """Refuses before the work what would fail after it."""
-    for path in filter(None, (*files, folder)):
+    paths = [path for path in (*files, folder) if path]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError(f"{paths[-1]}: two outputs cannot have one name")
+    for path in paths:
         if not path.resolve().parent.is_dir():
             raise InputError(f"{path}: its folder does not exist")
         if path is folder and path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path}: it exists, and is not an empty folder")
         if path is not folder and path.exists() and not path.is_file():
             raise InputError(f"{path}: it is not a regular file")
+
+
+def protect(inputs: Callable[[], Iterable[Path]], *files: Path | None) -> None:
+    """Refuses an output that is one of the inputs, under whatever name."""
+    existing = [path for path in files if path and path.exists()]
+    for source in inputs() if existing else ():
+        for path in existing:
+            if source.exists() and path.samefile(source):
+                raise InputError(f"{path}: it is an input of this command, which an output must not replace")
 
 
 @contextlib.contextmanager
@@ -50,6 +62,8 @@ def staged(path: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".qdq-ep-", dir=target.parent) as folder:
             draft = Path(folder, target.name)
             yield draft
+            if target.is_dir():  # Windows renames nothing onto a folder, even an empty one
+                target.rmdir()
             draft.replace(target)
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from error

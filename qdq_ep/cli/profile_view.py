@@ -9,7 +9,7 @@ from . import text
 from .report import Chart, Column, Fact, Report, Table
 
 _HOST_CLOCK = (
-    "This adapter has no timestamp queries, so kernels are timed by the host's clock, and each includes a round trip."
+    "This adapter has no usable timestamps, so kernels are timed by the host's clock, and each includes a round trip."
 )
 
 

@@ -1,11 +1,12 @@
 """QDQ units that onnxruntime's fused kernels would get wrong by more than a step."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op
 
 _LARGE_BIAS = 2**30
@@ -13,11 +14,12 @@ _SLIGHT = 1 / 32  # of a step of the result
 
 
 def _quantized(graph: Graph, value: ir.Value | None) -> list[Any] | None:
-    """The codes, scale and zero point behind a dequantized value; each is None unless it is constant."""
+    """What lies behind a dequantized value: its codes, unread, then its scale and zero point if they are constant."""
     producer = value and value.producer()
     if not producer or not is_op(producer, "DequantizeLinear"):
         return None
-    return [graph.constant(input_at(producer, index)) for index in range(3)]
+    codes, *parameters = (input_at(producer, index) for index in range(3))
+    return [codes, *map(graph.constant, parameters)]
 
 
 def _bias_room(node: ir.Node, weights: np.ndarray | None, zero: np.ndarray | None) -> np.ndarray:
@@ -35,15 +37,15 @@ def _fusable_bias(graph: Graph, node: ir.Node, x: list[Any], weights: list[Any],
     It takes the bias to count in steps of the other two scales' product, and adds it in 32 bits. onnxruntime's own
     quantizer leaves the bias of a dead channel just short of 2^31, where a slight clamp keeps the sum from wrapping.
     """
-    codes, scale, _ = bias
-    if any(part is None for part in (x[1], weights[1], codes, scale)) or x[1].size != 1:
+    codes, scale = graph.constant(bias[0]), bias[1]
+    if codes is None or any(part is None for part in (x[1], weights[1], scale)) or x[1].size != 1:
         return None
     expected, actual = (x[1] * weights[1]).reshape(-1), scale.reshape(-1)
     if expected.size not in (1, actual.size) and actual.size != 1 or not np.allclose(actual, expected, 1e-6, 0):
         return None
     if (np.abs(codes.astype(np.int64)) < _LARGE_BIAS).all():
         return codes
-    room, users = _bias_room(node, *weights[::2]), graph.users.get(node.outputs[0], [])
+    room, users = _bias_room(node, graph.constant(weights[0]), weights[2]), graph.users.get(node.outputs[0], [])
     step = graph.constant(users[0].inputs[1]) if len(users) == 1 and is_op(users[0], "QuantizeLinear") else None
     if step is None or graph.opset < 13 or codes.ndim != 1 or room.size not in (1, codes.size):
         return None
@@ -61,7 +63,20 @@ def clamped_bias(graph: Graph, node: ir.Node) -> tuple[np.ndarray, np.ndarray] |
     """The codes and scale to give a unit in place of its own bias, if it can be fused only with those."""
     operands = _quantized_operands(graph, node)
     codes = _fusable_bias(graph, node, *operands) if operands else None
-    return None if codes is None or np.array_equal(codes, operands[2][0]) else (codes, operands[2][1])
+    return (
+        None
+        if codes is None or np.array_equal(codes, np.asarray(graph.constant(operands[2][0])))
+        else (codes, operands[2][1])
+    )
+
+
+def _softmax_wraps(graph: Graph, node: ir.Node) -> bool:
+    """In onnxruntime 1.30, a fused Softmax wraps the int8 results that should saturate."""
+    users = graph.users.get(node.outputs[0], []) if is_op(node, "Softmax") else []
+    if len(users) != 1 or not is_op(users[0], "QuantizeLinear") or users[0].outputs[0].dtype != ir.DataType.INT8:
+        return False
+    scale, zero = (graph.constant(input_at(users[0], index)) for index in (1, 2))
+    return scale is None or bool((scale * (128.0 - (0 if zero is None else zero)) < 0.999).any())
 
 
 def misfused_values(graph: Graph, nodes: list[ir.Node]) -> Iterator[ir.Value]:
@@ -69,5 +84,17 @@ def misfused_values(graph: Graph, nodes: list[ir.Node]) -> Iterator[ir.Value]:
     for node in nodes:
         overhangs = is_op(node, "AveragePool") and all(map(attributes(node).get, ("ceil_mode", "count_include_pad")))
         operands = _quantized_operands(graph, node)
-        if overhangs or (operands and _fusable_bias(graph, node, *operands) is None):
+        if overhangs or _softmax_wraps(graph, node) or (operands and _fusable_bias(graph, node, *operands) is None):
             yield node.outputs[0]
+
+
+def exposed_values(graph: Graph, nodes: list[ir.Node], outputs: Collection[ir.Value]) -> list[ir.Value]:
+    """Floats that need a reader of their own, so that onnxruntime does not quantize them where they stand.
+
+    It moves a Q above a Transpose if that is its input's only reader. It counts neither an output nor a subgraph.
+    """
+    if not all(any(is_op(node, op_type) for node in nodes) for op_type in ("Transpose", "QuantizeLinear")):
+        return []
+    read = {value for node in nodes for value in node.inputs}
+    captured = [value for node in nodes for value in graph.reads[node] if value not in node.inputs]
+    return [v for v in dict.fromkeys([*outputs, *captured]) if v in read and v.dtype in (*dtypes.FLOATS, None)]

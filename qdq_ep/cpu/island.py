@@ -6,91 +6,18 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime
-from onnx import helper, numpy_helper
 
-from .. import dtypes
-from ..errors import InputError, ModelError, first_line
-from ..graph.graph import Graph, is_op
+from ..errors import InputError, ModelError, one_line
+from ..graph.graph import Graph
 from ..graph.types import schema
 from . import ort
-from .float_operands import harmful_optimizers
-from .fusion import misfused_values
+from .options import literal_options
 from .reference import ReferenceNode, needs_reference
-from .rewrite import node_protos
+from .segment import OrtSegment, Setup
 
-_PROTOBUF_BUDGET = 1 << 30  # bytes of constants in one message; the rest are fed at run time
 _FEW_NODES = 8  # below this, a literal session is not worth a thread pool
-
-
-def _input_info(graph: Graph, value: ir.Value, example: Any, literal: bool) -> onnx.ValueInfoProto:
-    name = str(value.name)
-    if value.is_graph_input() and (stated := graph.declared.type_of(value)).WhichOneof("value"):
-        if literal and stated.HasField("tensor_type"):  # the oracle also fills tables, from inputs of other shapes
-            stated.tensor_type.ClearField("shape")
-        return helper.make_value_info(name, stated)
-    if value.type and not isinstance(value.type, ir.TensorType):
-        return helper.make_value_info(name, ir.serde.serialize_type(value.type))
-    # Only the rank is passed on: onnx's inference and onnxruntime disagree on some sizes.
-    rank = None if value.shape is None else [None] * len(value.shape)
-    return helper.make_tensor_value_info(name, value.dtype or dtypes.of(example.dtype), rank)
-
-
-class _OrtNodes:
-    """Consecutive nodes in one onnxruntime session."""
-
-    def __init__(self, owner: "CpuIsland", nodes: list[ir.Node], wanted: set[ir.Value], examples: Mapping) -> None:
-        graph, literal = owner.graph, owner.options is None
-        self.nodes, self.inputs = nodes, graph.boundary(nodes)
-        made = [value for node in nodes for value in node.outputs if value.name]
-        inside = set(nodes)
-        self.outputs = [
-            value
-            for value in made
-            if value in wanted
-            or any(user in owner.members and user not in inside for user in graph.users.get(value, ()))
-        ] or made[-1:]
-        if not literal:
-            self.outputs = list(dict.fromkeys([*self.outputs, *misfused_values(graph, nodes)]))
-
-        self._fed: dict[str, np.ndarray] = {}
-        initializers, budget = [], _PROTOBUF_BUDGET
-        for value in dict.fromkeys(value for node in nodes for value in graph.reads[node]):
-            if value.producer() not in inside and (array := graph.constant(value)) is not None:
-                if array.nbytes > budget:
-                    self._fed[str(value.name)] = array
-                else:
-                    budget -= array.nbytes
-                    initializers.append(numpy_helper.from_array(array, value.name))
-        infos = [_input_info(graph, value, examples.get(value), literal) for value in self.inputs]
-        infos += [helper.make_tensor_value_info(name, dtypes.of(a.dtype), a.shape) for name, a in self._fed.items()]
-        protos = [proto for node in nodes for proto in node_protos(graph, node, literal)]
-        outputs = [onnx.ValueInfoProto(name=value.name) for value in self.outputs]
-        body = helper.make_graph(protos, "island", infos, outputs, initializers)
-
-        options = owner.options or ort.literal_options(1 if len(nodes) < _FEW_NODES and not owner.threaded else 0)
-        opsets = {"": 15, **graph.model.opset_imports}
-        disabled = [] if literal else [*owner.disabled_optimizers, *harmful_optimizers(graph, nodes)]
-        settings = options, owner.providers, disabled
-        try:
-            self.session = ort.OrtSession(ort.make_model(body, opsets), *settings)
-        except ort.OrtError:
-            older = ort.newest_opset()
-            if graph.opset <= older or not all(_is_unchanged_since(graph, node, older) for node in nodes):
-                raise
-            self.session = ort.OrtSession(ort.make_model(body, opsets | {"": older}), *settings)
-        self._named = [(str(value.name), value) for value in self.inputs]
-
-    def run(self, values: Mapping[ir.Value, Any], run_options: onnxruntime.RunOptions | None) -> list[Any]:
-        return self.session.run({name: values[value] for name, value in self._named} | self._fed, run_options)
-
-
-def _is_unchanged_since(graph: Graph, node: ir.Node, opset: int) -> bool:
-    definition = schema(node.domain, node.op_type, graph.opset)
-    # Newer versions of Q and DQ only add types, and nodes with those never reach onnxruntime.
-    return not definition or definition.since_version <= opset or is_op(node, "QuantizeLinear", "DequantizeLinear")
 
 
 class CpuIsland:
@@ -108,7 +35,7 @@ class CpuIsland:
         self.graph, self.nodes, self.outputs, self.members = graph, list(nodes), list(outputs), set(nodes)
         self.options, self.providers, self.threaded = options, providers, threaded
         self.disabled_optimizers = disabled_optimizers
-        self._segments: list[_OrtNodes | ReferenceNode] | None = None
+        self._segments: list[OrtSegment | ReferenceNode] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -122,13 +49,13 @@ class CpuIsland:
 
     @property
     def ort_sessions(self) -> list[ort.OrtSession]:
-        return [segment.session for segment in self._segments or () if isinstance(segment, _OrtNodes)]
+        return [s for segment in self._segments or () if isinstance(segment, OrtSegment) for s in segment.sessions]
 
     def prepare(self, examples: Mapping[ir.Value, Any]) -> None:
         """Open the sessions, unless that must wait for a value to tell an input's type."""
         with self._lock:
             if self._segments is None and all(v.type or v in examples for v in self.graph.boundary(self.nodes)):
-                segments: list[_OrtNodes | ReferenceNode] = []
+                segments: list[OrtSegment | ReferenceNode] = []
                 for by_reference, group in itertools.groupby(self.nodes, lambda n: needs_reference(self.graph, n)):
                     nodes = list(group)
                     segments += (
@@ -136,10 +63,18 @@ class CpuIsland:
                     )
                 self._segments = segments
 
-    def _open(self, nodes: list[ir.Node], examples: Mapping[ir.Value, Any]) -> list[_OrtNodes | ReferenceNode]:
+    def _segment(self, nodes: list[ir.Node], examples: Mapping[ir.Value, Any]) -> OrtSegment:
+        made = [value for node in nodes for value in node.outputs if value.name]
+        wanted, others = set(self.outputs), self.members.difference(nodes)
+        outputs = [v for v in made if v in wanted or not others.isdisjoint(self.graph.users.get(v, ()))] or made[-1:]
+        options = self.options or literal_options(1 if len(nodes) < _FEW_NODES and not self.threaded else 0)
+        setup = Setup(options, self.options is None, self.providers, self.disabled_optimizers)
+        return OrtSegment(self.graph, nodes, outputs, examples, setup)
+
+    def _open(self, nodes: list[ir.Node], examples: Mapping[ir.Value, Any]) -> list[OrtSegment | ReferenceNode]:
         """One session if onnxruntime takes them all; else halve them until what it refuses stands alone."""
         try:
-            return [_OrtNodes(self, nodes, set(self.outputs), examples)]
+            return [self._segment(nodes, examples)]
         except ort.OrtError as error:
             halves = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
             node = nodes[0]
@@ -171,7 +106,7 @@ class CpuIsland:
             return [np.array(x) if isinstance(x, np.ndarray | np.generic) else x for x in segment.run(values)]
         except (ValueError, TypeError, RuntimeError, IndexError, AssertionError) as error:
             name = self.graph.names[segment.node]
-            raise InputError(f"{self.graph.label}: node {name!r}: {first_line(error.__cause__ or error)}") from error
+            raise InputError(f"{self.graph.label}: node {name!r}: {one_line(error.__cause__ or error)}") from error
 
 
 class Oracle:

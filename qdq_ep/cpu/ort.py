@@ -3,28 +3,30 @@
 import contextlib
 import ctypes
 import functools
-import threading
+import re
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from ..errors import first_line
+from ..errors import one_line
 from ..graph.load import ModelSource
+from .model_files import with_weights
+from .options import KEEPS_PAIRS, borrowed, entry, literal_options
 
 # Optimizations that change results by more than rounding: docs/numerics.md.
 _UNSAFE_OPTIMIZERS = ("DoubleQDQPairsRemover", "QDQPropagationTransformer")
-_SAFE_ENTRIES = {"session.disable_double_qdq_remover": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
-_QUIET = 4  # onnxruntime logs each error that it also raises
 _IR_VERSION = 10
-_MOST_THREAD_POOLS = 256
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
-_options_lock = threading.Lock()
+_STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ")
+# A line of onnxruntime's source, then the function there: its whole signature, or its bare name.
+_SOURCE = re.compile(r"\S+\.(cc|h|cpp):\d+ ([^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])?|\S+) ")
 _Session = ort.InferenceSession  # as it is now: a program may put our class in its place, for a library to find
 
 
@@ -32,47 +34,14 @@ class OrtError(Exception):
     """onnxruntime's exceptions have no public base class."""
 
 
-def _restated(error: Exception) -> OrtError:
-    return OrtError(first_line(error).split(" : ", 3)[-1])
+def cause(error: Exception) -> str:
+    """onnxruntime's message, without the places in its source that come before the explanation."""
+    return one_line(_SOURCE.sub("", _STATUS.sub("", " ".join(str(error).split()))) or error)
 
 
 def is_narrow(dtype: np.dtype) -> bool:
     """Whether it is one of ml_dtypes' types, which onnxruntime's `run` does not convert."""
     return dtype.isbuiltin == 2
-
-
-def literal_options(threads: int = 0) -> ort.SessionOptions:
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = _QUIET, threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it runs once, between other work
-    return options
-
-
-def safe_options(options: ort.SessionOptions | None = None) -> ort.SessionOptions:
-    """The caller's options, with each safe setting that they leave open. onnxruntime offers no way to copy them."""
-    if options is None:
-        options = ort.SessionOptions()
-        options.log_severity_level = _QUIET
-    for key, value in (_SAFE_ENTRIES | ({"session.x64quantprecision": "1"} if saturates() else {})).items():
-        if _entry(options, key) is None:
-            options.add_session_config_entry(key, value)
-    return options
-
-
-def options_among(others: int) -> ort.SessionOptions:
-    """For one of several islands. Each has a thread pool of its own, which must not spin while the next one works."""
-    options = safe_options()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.intra_op_num_threads = int(others >= _MOST_THREAD_POOLS)
-    return options
-
-
-def _entry(options: ort.SessionOptions, key: str) -> str | None:
-    try:
-        return options.get_session_config_entry(key)
-    except RuntimeError:
-        return None
 
 
 def make_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
@@ -111,37 +80,27 @@ def from_ort_value(value: ort.OrtValue) -> np.ndarray:
     return numpy_helper.to_array(helper.make_tensor("", value.element_type(), value.shape(), data, raw=True)).copy()
 
 
-@contextlib.contextmanager
-def _own_files(options: ort.SessionOptions) -> Iterator[None]:
-    """Islands share the caller's options, but none may overwrite another's profile, or save itself as the model."""
-    with _options_lock:
-        prefix, optimized = options.profile_file_prefix, options.optimized_model_filepath
-        options.profile_file_prefix, options.optimized_model_filepath = f"{prefix}_{uuid.uuid4().hex[:8]}", ""
-        try:
-            yield
-        finally:
-            options.profile_file_prefix, options.optimized_model_filepath = prefix, optimized
-
-
-def _open(
-    model: Any, options: ort.SessionOptions, providers: Sequence[Any], disabled: Collection[str]
+def open_session(
+    model: Any, options: ort.SessionOptions, providers: Sequence[Any], disabled: Collection[str] = (), **settings: Any
 ) -> ort.InferenceSession:
-    merges_pairs = _entry(options, "session.disable_double_qdq_remover") == "0"
+    """With `settings` in place of those of the options."""
+    merges_pairs = entry(options, KEEPS_PAIRS) == "0"
     try:
-        return _Session(
-            model,
-            options,
-            providers=[*providers] or ["CPUExecutionProvider"],
-            disabled_optimizers=[*_UNSAFE_OPTIMIZERS[merges_pairs:], *disabled],
-            enable_fallback=False,  # it would print, and try again with every optimizer on
-        )
+        with borrowed(options, **settings):
+            return _Session(
+                model,
+                options,
+                providers=[*providers],
+                disabled_optimizers=[*_UNSAFE_OPTIMIZERS[merges_pairs:], *disabled],
+                enable_fallback=False,  # it would print, and try again with every optimizer on
+            )
     except Exception as error:
-        raise _restated(error) from error
+        raise OrtError(cause(error)) from error
 
 
 def save_optimized(model: ModelSource, options: ort.SessionOptions, providers: Sequence[Any]) -> None:
     """Write the whole model to `options.optimized_model_filepath`."""
-    _open(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options, providers, ())
+    open_session(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options, providers)
 
 
 class OrtSession:
@@ -151,12 +110,17 @@ class OrtSession:
         options: ort.SessionOptions,
         providers: Sequence[Any] = (),
         disabled_optimizers: Collection[str] = (),
+        weights: Mapping[str, ir.TensorProtocol] | None = None,
+        **settings: Any,
     ) -> None:
-        writes_files = options.enable_profiling or options.optimized_model_filepath
-        data = model.SerializeToString()
-        with _own_files(options) if writes_files else contextlib.nullcontext():
+        """`weights` are further initializers of the model, too large to be put in it."""
+        with with_weights(model, weights or {}) as source, borrowed(options):
+            # Islands share the caller's options, but none may overwrite another's profile, or save itself as the model.
+            prefix = f"{options.profile_file_prefix}_{uuid.uuid4().hex[:8]}"
+            settings |= {"profile_file_prefix": prefix, "optimized_model_filepath": ""}
             self.opened_ns = time.time_ns()
-            self.session = _open(data, options, providers, disabled_optimizers)
+            providers = providers or ["CPUExecutionProvider"]
+            self.session = open_session(source, options, providers, disabled_optimizers, **settings)
         types = [edge.type for edge in [*self.session.get_inputs(), *self.session.get_outputs()]]
         self._has_narrow_edge = any(narrow in name for name in types for narrow in _NARROW_TYPES)
         if self._has_narrow_edge and any(not name.startswith("tensor") or "string" in name for name in types):
@@ -171,7 +135,7 @@ class OrtSession:
         except MemoryError:
             raise
         except Exception as error:
-            raise _restated(error) from error
+            raise OrtError(cause(error)) from error
 
     def _run_bound(self, feed: Mapping[str, np.ndarray], run_options: ort.RunOptions | None) -> list[Any]:
         binding = self.session.io_binding()

@@ -6,19 +6,11 @@ import onnx
 import onnxruntime as ort
 
 from ..graph.load import ModelSource
-
-_QUIET = 4
-_LONGEST_CAUSE = 160  # characters
-
-
-def cause(error: Exception) -> str:
-    """onnxruntime's messages start with places in its source, and end with the cause."""
-    message = " ".join(str(error).split())
-    return message if len(message) <= _LONGEST_CAUSE else "... " + message[-_LONGEST_CAUSE:].partition(" ")[2]
+from .options import QUIET
 
 
 def _open(model: ModelSource, options: ort.SessionOptions, providers: list[str] | None) -> ort.InferenceSession:
-    options.log_severity_level = _QUIET
+    options.log_severity_level = QUIET
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return ort.InferenceSession(source, options, providers, enable_fallback=False)
 

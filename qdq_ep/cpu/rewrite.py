@@ -1,52 +1,24 @@
 """Equal graphs for what onnxruntime would refuse or get wrong."""
 
+from collections.abc import Collection
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
+from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op
-from . import ort
+from . import empties
 from .fusion import clamped_bias
+from .rewriter import INTEGER_OPERANDS, Rewriter
+from .saturation import unsigned_weights
 
-# For each integer op: the inputs that hold its activations, its weights and their zero point.
-_INTEGER_OPERANDS = {
-    "MatMulInteger": (0, 1, 3),
-    "ConvInteger": (0, 1, 3),
-    "QLinearConv": (0, 3, 5),
-    "QLinearMatMul": (0, 3, 5),
-    "QGemm": (0, 3, 5),
-    "MatMulIntegerToFloat": (0, 1, 5),
-    "DynamicQuantizeMatMul": (0, 1, 3),
-}
+_EXTREMES = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
 
 
-class _Rewriter:
-    """A node, with more nodes around it."""
-
-    def __init__(self, node: ir.Node) -> None:
-        self.node = ir.serde.serialize_node(node)
-        self._prefix = f"{self.node.output[0] if self.node.output else ''}/qdq_ep"
-        self.before: list[onnx.NodeProto] = []
-        self.after: list[onnx.NodeProto] = []
-
-    def _name(self) -> str:
-        return f"{self._prefix}{len(self.before) + len(self.after)}"
-
-    def add(self, op_type: str, *inputs: str, **given: object) -> str:
-        self.before.append(helper.make_node(op_type, inputs, [self._name()], **given))  # type: ignore[arg-type]
-        return self.before[-1].output[0]
-
-    def constant(self, value: np.generic | np.ndarray) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
-
-    def wrap_output(self, op_type: str, *inputs: str, **given: object) -> None:
-        inner = self._name()
-        self.after.insert(0, helper.make_node(op_type, [inner, *inputs], [self.node.output[0]], **given))  # type: ignore[arg-type]
-        self.node.output[0] = inner
-
-
-def _batch_normalization(rewriter: _Rewriter, node: ir.Node, opset: int) -> None:
+def _batch_normalization(rewriter: Rewriter, node: ir.Node, opset: int) -> None:
     """Channels first, and one float type throughout: the only form that onnxruntime has."""
     proto = rewriter.node
     types = [value.dtype for value in node.inputs if value]
@@ -64,7 +36,7 @@ def _batch_normalization(rewriter: _Rewriter, node: ir.Node, opset: int) -> None
     proto.attribute.extend(kept)
     # As rows of one statistic a column, either layout is plain BatchNormalization, whatever the rank.
     shape = rewriter.add("Shape", proto.input[0])
-    flat = rewriter.constant(np.array([-1]))
+    flat = rewriter.constant([-1])
     proto.input[1:] = [rewriter.add("Reshape", name, flat) for name in proto.input[1:]]
     if per_activation:
         proto.input[0] = rewriter.add("Flatten", proto.input[0], axis=1)
@@ -74,29 +46,139 @@ def _batch_normalization(rewriter: _Rewriter, node: ir.Node, opset: int) -> None
     rewriter.wrap_output("Reshape", shape, **({"allowzero": 1} if opset >= 14 else {}))
 
 
-def _unsigned_weights(rewriter: _Rewriter, weights: int, zero: int) -> None:
-    """uint8 x uint8 sums do not saturate, and shifting both weights and zero point changes nothing."""
-    inputs = rewriter.node.input
-    inputs.extend([""] * (zero + 1 - len(inputs)))
-    for index in (weights, zero):
-        wide = rewriter.add("Cast", inputs[index] or rewriter.constant(np.int8(0)), to=TensorProto.INT32)
-        shifted = rewriter.add("Add", wide, rewriter.constant(np.int32(128)))
-        inputs[index] = rewriter.add("Cast", shifted, to=TensorProto.UINT8)
+def _is_several(parameter: ir.Value | None) -> bool:
+    return bool(parameter and parameter.shape and parameter.shape != (1,))
 
 
-def node_protos(graph: Graph, node: ir.Node, literal: bool) -> list[onnx.NodeProto]:
-    rewriter = _Rewriter(node)
-    if is_op(node, "BatchNormalization") and len(node.inputs) == 5:
-        _batch_normalization(rewriter, node, graph.opset)
-    elif not literal and (bias := clamped_bias(graph, node)):
-        rewriter.node.input[2] = rewriter.add("DequantizeLinear", *map(rewriter.constant, bias), axis=0)
-    elif is_op(node, "MatMulNBits") and literal:
+def _for_each_row(rewriter: Rewriter, node: ir.Node, index: int, to: int) -> str:
+    """A parameter of the left operand, shaped to broadcast against the product."""
+    parameter, right = node.inputs[index], node.inputs[INTEGER_OPERANDS[node.op_type].weights]
+    assert parameter and right
+    wide = rewriter.add("Cast", str(parameter.name), to=to)
+    is_vector = len(parameter.shape or ()) == 1 and len(right.shape or (0, 0)) > 1
+    return rewriter.add("Reshape", wide, rewriter.constant([-1, 1])) if is_vector else wide
+
+
+def _ones_like(rewriter: Rewriter, name: str, dtype: int) -> str:
+    one = numpy_helper.from_array(np.ones(1, helper.tensor_dtype_to_np_dtype(dtype)))
+    return rewriter.add("ConstantOfShape", rewriter.add("Shape", name), value=one)
+
+
+def _row_zero_points(rewriter: Rewriter, node: ir.Node) -> None:
+    """onnxruntime takes only one. sum((a - za) * b) = sum(a * b) - za * sum(1 * b)"""
+    inputs, operands = [*rewriter.node.input, ""], INTEGER_OPERANDS[node.op_type]
+    right = inputs[operands.weights], "", inputs[operands.weights_zero]
+    assert node.inputs[0] and node.inputs[0].dtype
+    columns = rewriter.add("MatMulInteger", _ones_like(rewriter, inputs[0], node.inputs[0].dtype), *right)
+    shift = rewriter.add("Mul", _for_each_row(rewriter, node, operands.zero, TensorProto.INT32), columns)
+    if is_op(node, "QLinearMatMul"):
+        right_scale, scale = (rewriter.add("Cast", inputs[index], to=TensorProto.FLOAT) for index in (4, 6))
+        rewriter.wrap_output("QuantizeLinear", scale, inputs[7], axis=-2 if _is_several(node.inputs[6]) else 0)
+        rewriter.wrap_output(
+            "Mul", rewriter.add("Mul", _for_each_row(rewriter, node, 1, TensorProto.FLOAT), right_scale)
+        )
+        rewriter.wrap_output("Cast", to=TensorProto.FLOAT)
+    rewriter.wrap_output("Sub", shift)
+    rewriter.node.op_type, rewriter.node.input[:] = "MatMulInteger", [inputs[0], *right]
+
+
+def _filter_zero_points(rewriter: Rewriter, rank: int) -> None:
+    """The same for the weights of ConvInteger."""
+    x, weights, x_zero, zero = rewriter.node.input
+    del rewriter.node.input[3]
+    ones = _ones_like(rewriter, weights, TensorProto.UINT8)
+    windows = rewriter.again("ConvInteger", x, ones, x_zero)
+    wide = rewriter.add("Cast", zero, to=TensorProto.INT32)
+    by_filter = rewriter.add("Reshape", wide, rewriter.constant([-1, *[1] * (rank - 2)]))
+    rewriter.wrap_output("Sub", rewriter.add("Mul", by_filter, windows))
+
+
+def _several_zero_points(rewriter: Rewriter, node: ir.Node) -> None:
+    operands = INTEGER_OPERANDS[node.op_type]
+    x, weights = node.inputs[0], input_at(node, operands.weights)
+    if not x or not weights:
+        return
+    if is_op(node, "MatMulInteger", "QLinearMatMul") and x.dtype and _is_several(input_at(node, operands.zero)):
+        _row_zero_points(rewriter, node)
+    elif is_op(node, "ConvInteger") and weights.shape and _is_several(input_at(node, operands.weights_zero)):
+        _filter_zero_points(rewriter, len(weights.shape))
+
+
+def _backwards_to_the_start(rewriter: Rewriter, graph: Graph, node: ir.Node) -> None:
+    """onnxruntime's shape inference takes such a Slice for empty, and the run then fails on a reused buffer."""
+    ends, steps = (graph.constant(input_at(node, index)) for index in (2, 4))
+    if ends is not None and steps is not None and ends.shape == steps.shape:
+        is_open = np.isin(ends, dtypes.OPEN_ENDS) & (steps < 0)
+        if is_open.any():
+            rewriter.node.input[2] = rewriter.constant(np.where(is_open, np.iinfo(ends.dtype).min, ends))
+
+
+def _is_nan(rewriter: Rewriter) -> str:
+    return rewriter.add("IsNaN", rewriter.add("Cast", rewriter.node.input[0], to=TensorProto.FLOAT))
+
+
+def _propagate_nan(rewriter: Rewriter, node: ir.Node, dtype: np.dtype) -> None:
+    """onnxruntime's maximum depends on where a NaN lies, and that of a pool of minus infinity on the pool's size."""
+    x, *others = rewriter.node.input
+    op_type = "ReduceMax" if is_op(node, "ReduceMin") else node.op_type
+
+    def anywhere(flags: str) -> str:
+        found = rewriter.again(op_type, rewriter.add("Cast", flags, to=TensorProto.FLOAT), *others)
+        return rewriter.add("Greater", found, rewriter.constant(np.float32(0)))
+
+    lowest, nan = (rewriter.constant(dtype.type(value)) for value in (-np.inf, np.nan))
+    rewriter.wrap_output("Where", anywhere(_is_nan(rewriter)), nan, position=2)
+    if "Pool" in op_type and not attributes(node).get("dilations"):
+        rewriter.wrap_output("Where", anywhere(rewriter.add("Greater", x, lowest)), lowest, position=1)
+
+
+def _ignore_nan(rewriter: Rewriter) -> None:
+    """In its place, the bottom of the range: that leaves the range as it is, and quantizes to 0."""
+    x, is_nan, zero = rewriter.node.input[0], _is_nan(rewriter), rewriter.constant(np.float32(0))
+    bottom = rewriter.add("ReduceMin", rewriter.add("Where", is_nan, zero, x))
+    rewriter.node.input[0] = rewriter.add("Where", is_nan, bottom, x)
+
+
+def _for_the_oracle(rewriter: Rewriter, graph: Graph, node: ir.Node) -> None:
+    """Where onnxruntime leaves the result open, docs/numerics.md settles it."""
+    dtype = node.inputs[0].dtype if node.inputs and node.inputs[0] else None
+    if is_op(node, "MatMulNBits"):
         for attribute in rewriter.node.attribute:
             if attribute.name == "accuracy_level":  # a licence to round the activations, which the oracle declines
                 attribute.i = 1
-    elif is_op(node, *_INTEGER_OPERANDS) and node not in graph.invalid and ort.saturates():
-        x, weights, zero = (input_at(node, index) for index in _INTEGER_OPERANDS[node.op_type])
-        cured_by_option = not literal and graph.is_constant(weights)
-        if x and weights and x.dtype != ir.DataType.INT8 == weights.dtype and not cured_by_option:
-            _unsigned_weights(rewriter, *_INTEGER_OPERANDS[node.op_type][1:])
-    return [*rewriter.before, rewriter.node, *rewriter.after]
+    elif is_op(node, *_EXTREMES) and dtype == dtypes.FLOAT and graph.opset >= 9:
+        _propagate_nan(rewriter, node, dtype.numpy())
+    elif is_op(node, "DynamicQuantizeLinear", "DynamicQuantizeMatMul") and graph.opset >= 9:
+        _ignore_nan(rewriter)
+
+
+class Form(NamedTuple):
+    """Of the model that onnxruntime gets."""
+
+    literal: bool  # for the oracle
+    careful: bool  # for empty tensors
+    guarded: Collection[empties.Use]
+    shifted: Collection[ir.Value]  # weights that it holds as uint8
+
+
+def node_protos(graph: Graph, node: ir.Node, form: Form) -> list[onnx.NodeProto]:
+    rewriter = Rewriter(node)
+    if node in graph.invalid:
+        return rewriter.protos
+    unsigned_weights(rewriter, graph, node, form.shifted, form.literal or form.careful)
+    for index in range(len(node.inputs)):
+        if (node, index) in form.guarded:
+            empties.guard(rewriter, index)
+    if form.careful:
+        empties.withstand(rewriter, graph, node)
+    if form.literal:
+        _for_the_oracle(rewriter, graph, node)
+    if is_op(node, "BatchNormalization") and len(node.inputs) == 5:
+        _batch_normalization(rewriter, node, graph.opset)
+    elif is_op(node, "Slice"):
+        _backwards_to_the_start(rewriter, graph, node)
+    elif is_op(node, *INTEGER_OPERANDS):
+        _several_zero_points(rewriter, node)
+    elif not form.literal and (bias := clamped_bias(graph, node)):
+        rewriter.node.input[2] = rewriter.add("DequantizeLinear", *map(rewriter.constant, bias), axis=0)
+    return rewriter.protos

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import wgpu
 
 from ..errors import AdapterError, GpuFault
+from . import checking
 from .device import Device, gpu_faults
 
 ADAPTER_VARIABLE = "QDQ_EP_ADAPTER"
@@ -19,7 +20,7 @@ BASELINE_VARIABLE = "QDQ_EP_BASELINE"
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _lock = threading.Lock()
 _process: int | None = None
-_devices: dict[tuple["Adapter", bool], Device] = {}
+_devices: dict[tuple["Adapter", bool, bool], Device] = {}
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ def _is_lost(device: Device) -> bool:
 
 
 def open_device(adapter: Adapter) -> Device:
-    key = adapter, bool(os.environ.get(BASELINE_VARIABLE))
+    key = adapter, bool(os.environ.get(BASELINE_VARIABLE)), bool(os.environ.get(checking.VARIABLE))
     with _lock:
         if key not in _devices or _is_lost(_devices[key]):
-            _devices[key] = Device(adapter.handle, key[1])
+            _devices[key] = Device(adapter.handle, *key[1:])
         return _devices[key]

@@ -5,17 +5,14 @@ import timeit
 
 import numpy as np
 
-from .. import dtypes
-from ..lower import library
-from ..lower.dims import Symbols
-from ..lower.program import Dispatch, Limits, Output, Program
-from ..lower.shader import Shader
+from ..lower.program import Dispatch
 from ..lower.tensor import Buffer
+from . import probes
 from .device import Device
+from .probes import THREADS
 from .runner import Piece, Runner
-from .timing import time_dispatches, time_sustained
+from .timing import measure_tick, time_dispatches, time_sustained
 
-_THREADS = 256
 _SIDE = 8
 _ROUNDS = 256
 _CHAIN = 32  # dispatches
@@ -24,36 +21,16 @@ _COPY_BYTES = 256 << 20  # well past any cache
 _LONG_ENOUGH = 4e-4  # seconds; a shorter dispatch measures its own launch
 
 
-def _dispatch(template: str, source: Buffer, destination: Buffer, workgroups: int, **context: int) -> Dispatch:
-    shader = Shader(Buffer(0), Limits())
-    shader.launch(
-        library.Variant("probe", template, "", (f"probe/{template}.wgsl.jinja",), {}),
-        workgroups,
-        {"rounds": _ROUNDS},
-        integer=bool(context.get("integer")),
-        source=shader.bind(source, "vec4u"),
-        destination=shader.bind(destination, "vec4u", writable=True),
-        count=shader.uniform(destination.nbytes // 16),
-        threads=_THREADS,
-        side=_SIDE,
-    )
-    assert shader.dispatch
-    return shader.dispatch
-
-
-def _piece(device: Device, dispatches: list[Dispatch], upload: np.ndarray | None = None) -> Piece:
-    """With `upload`, that is the input, and as much is read back."""
-    result = dispatches[-1].bindings[-1].buffer
-    outputs = {} if upload is None else {"y": Output(result, dtypes.of(upload.dtype), upload.shape)}
-    plan = Program(Symbols(), dispatches, outputs, Buffer(0), device.limits).plan([])
-    assert plan
-    return Piece(plan, {"x": upload})
-
-
 def _copies(device: Device, nbytes: int, count: int = 1, crossing: bool = True) -> Piece:
     buffers = [Buffer(nbytes, input="x" if crossing else None), *(Buffer(nbytes) for _ in range(count))]
-    dispatches = [_dispatch("copy", *pair, -(-nbytes // 16 // _THREADS)) for pair in zip(buffers, buffers[1:])]
-    return _piece(device, dispatches, np.ones(nbytes, np.uint8) if crossing else None)
+    dispatches = [probes.dispatch("copy", *pair, -(-nbytes // 16 // THREADS)) for pair in zip(buffers, buffers[1:])]
+    return probes.piece(device, dispatches, np.ones(nbytes, np.uint8) if crossing else None)
+
+
+def _multiply_adds(workgroups: int, integer: bool) -> Dispatch:
+    source = Buffer(32 * THREADS, lambda: np.random.default_rng(0).standard_normal(8 * THREADS, np.float32))
+    context = {"integer": integer, "side": _SIDE, "rounds": _ROUNDS}
+    return probes.dispatch("arithmetic", source, Buffer(16 * THREADS), workgroups, (), **context)
 
 
 class Calibration:
@@ -64,8 +41,17 @@ class Calibration:
 
     def prepare(self) -> None:
         """Start compiling the probes, which also starts the driver's compiler, while the model is being planned."""
-        buffers = Buffer(16), Buffer(16)
-        self._device.compile([_dispatch("copy", *buffers, 1), _dispatch("arithmetic", *buffers, 1, integer=True)])
+        self._device.compile([probes.dispatch("copy", Buffer(16), Buffer(16), 1), _multiply_adds(1, integer=True)])
+
+    @property
+    def tick(self) -> float | None:
+        """Seconds in a unit of the adapter's timestamps; None where it has none, or none that count."""
+        return self._measured_tick if self._device.has_timestamps else None
+
+    @functools.cached_property
+    def _measured_tick(self) -> float | None:
+        piece, _, _ = self._arithmetic(integer=True, tick=None)
+        return measure_tick(Runner(self._device), piece)
 
     def _trip(self, nbytes: int, dispatches: int = 1) -> float:
         runner, piece = Runner(self._device), _copies(self._device, nbytes, dispatches)
@@ -91,29 +77,27 @@ class Calibration:
         """Bytes a second that a copy kernel reads and writes."""
         nbytes = min(_COPY_BYTES, self._device.limits.binding_bytes)
         piece = _copies(self._device, nbytes, crossing=False)
-        return 2 * nbytes / float(time_sustained(Runner(self._device), piece)[0])
+        return 2 * nbytes / float(time_sustained(Runner(self._device), piece, self.tick)[0])
 
-    def _arithmetic(self, integer: bool) -> tuple[Piece, int, float]:
+    def _arithmetic(self, integer: bool, tick: float | None) -> tuple[Piece, int, float]:
         """A probe that is long enough to time, with its operations and its seconds."""
-        source = Buffer(32 * _THREADS, np.random.default_rng(0).standard_normal(8 * _THREADS, np.float32))
         runner, workgroups = Runner(self._device), 8
         while True:
-            dispatch = _dispatch("arithmetic", source, Buffer(16 * _THREADS), workgroups, integer=integer)
-            piece = _piece(self._device, [dispatch])
-            seconds = max(float(time_dispatches(runner, piece, 1)[0, 0]), 1e-9)
+            piece = probes.piece(self._device, [_multiply_adds(workgroups, integer)])
+            seconds = max(float(time_dispatches(runner, piece, tick, 1)[0, 0]), 1e-9)
             if seconds >= _LONG_ENOUGH or workgroups >= 1 << 15:
-                return piece, workgroups * _THREADS * _ROUNDS * _SIDE**2 * (8 if integer else 2), seconds
+                return piece, workgroups * THREADS * _ROUNDS * _SIDE**2 * (8 if integer else 2), seconds
             workgroups *= 16
 
     @functools.cached_property
     def quick_operations(self) -> float:
         """8-bit operations a second at whatever clock the GPU has now: no more than its ceiling, but found at once."""
-        _, operations, seconds = self._arithmetic(integer=True)
+        _, operations, seconds = self._arithmetic(True, self.tick)
         return operations / seconds
 
     def _ceiling(self, integer: bool) -> float:
-        piece, operations, _ = self._arithmetic(integer)
-        return operations / float(time_sustained(Runner(self._device), piece)[0])
+        piece, operations, _ = self._arithmetic(integer, self.tick)
+        return operations / float(time_sustained(Runner(self._device), piece, self.tick)[0])
 
     @functools.cached_property
     def integer_operations(self) -> float:
@@ -132,13 +116,9 @@ class Calibration:
             values = codes.view(np.float16).astype(np.float32)
             ties = np.where(np.isfinite(values), values.view(np.uint32) + (1 << 12), 0).astype(np.uint32)
             ties = np.where(codes & 0x7C00, ties, (values + np.copysign(np.float32(2**-25), values)).view(np.uint32))
-            probes = np.stack([codes, ties - 1, ties, ties + 1], axis=1).astype(np.uint32)
-            expected = np.column_stack([values, probes[:, 1:].view(np.float32).astype(np.float16)]).astype(np.float32)
-        source, destination = Buffer(probes.nbytes, input="x"), Buffer(probes.nbytes)
-        piece = _piece(
-            self._device, [_dispatch("half", source, destination, codes.size // _THREADS)], probes.view(np.float32)
-        )
-        found = Runner(self._device).run([piece])["y"]
+            quads = np.stack([codes, ties - 1, ties, ties + 1], axis=1).astype(np.uint32)
+            expected = np.column_stack([values, quads[:, 1:].view(np.float32).astype(np.float16)]).astype(np.float32)
+        found = probes.ask(self._device, "half", quads, codes.size)
         return bool(
             np.where(np.isnan(expected), np.isnan(found), found.view(np.uint32) == expected.view(np.uint32)).all()
         )

@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import wgpu
 
-from ..errors import GpuFault, first_line
+from ..errors import GpuFault, one_line
 from ..lower import library
 from ..lower.program import Dispatch, Limits
+from .checking import with_checks
 
 T = TypeVar("T")
 
@@ -22,10 +23,11 @@ STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsag
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
 READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
+_BINDINGS = "max-storage-buffers-per-shader-stage"
 _LIMIT_NAMES = (
     "max-storage-buffer-binding-size",
     "max-buffer-size",
-    "max-storage-buffers-per-shader-stage",
+    _BINDINGS,
     "max-compute-workgroup-storage-size",
 )
 _MOST_BINDINGS = 16  # more would only make kernels slow to compile
@@ -44,7 +46,7 @@ def gpu_faults() -> Iterator[None]:
     try:
         yield
     except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
-        raise GpuFault(first_line(error)) from error
+        raise GpuFault(one_line(error)) from error
 
 
 def padded(nbytes: int) -> int:
@@ -53,8 +55,9 @@ def padded(nbytes: int) -> int:
 
 
 class Device:
-    def __init__(self, adapter: wgpu.GPUAdapter, baseline: bool = False) -> None:
+    def __init__(self, adapter: wgpu.GPUAdapter, baseline: bool = False, checks_bounds: bool = False) -> None:
         """With `baseline`, it has WebGPU's default limits and no optional feature."""
+        self.checks_bounds = checks_bounds
         self.has_timestamps = "timestamp-query" in adapter.features and not baseline
         binding, buffer, bindings, workgroup = (
             Limits()[:4] if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
@@ -62,13 +65,17 @@ class Device:
         self.limits = Limits(
             min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup
         )
+        required = dict(zip(_LIMIT_NAMES, self.limits))
+        if checks_bounds:  # the checks take a binding of their own
+            required[_BINDINGS] = min(self.limits.storage_bindings + 1, adapter.limits[_BINDINGS])
+            self.limits = self.limits._replace(storage_bindings=required[_BINDINGS] - 1)
         self._is_threaded = adapter.info["backend_type"] != "OpenGL"
         self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
         self._workers.submit(library.preload)  # while the driver starts
         with gpu_faults():
             self.handle = adapter.request_device_sync(
                 required_features=["timestamp-query"] * self.has_timestamps,
-                required_limits=dict(zip(_LIMIT_NAMES, self.limits)),
+                required_limits=required,
             )
         self.queue = self.handle.queue
         self.process = os.getpid()
@@ -92,6 +99,11 @@ class Device:
         with self._buffers_lock:
             self._buffers.add(buffer)
         return buffer
+
+    def wait(self) -> None:
+        """Until everything queued so far has finished."""
+        self.queue.submit([])
+        self.queue.on_submitted_work_done_sync()
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """Begins `work`, and gives a function that waits for its result."""
@@ -138,6 +150,8 @@ class Device:
         return layout, self.handle.create_pipeline_layout(bind_group_layouts=[layout])
 
     def _compile(self, source: str, writable: tuple[bool, ...]) -> Pipeline:
+        if self.checks_bounds:
+            source, writable = with_checks(source, len(writable) + 1), (*writable, True)
         group_layout, layout = self._layout(writable)
         module = self.handle.create_shader_module(code=source)
         compute = {"module": module, "entry_point": "main"}

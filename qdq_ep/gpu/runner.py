@@ -13,11 +13,13 @@ from .. import dtypes
 from ..errors import Declined
 from ..lower.program import Plan, Program
 from ..lower.tensor import Buffer
+from .checking import assert_no_strays
 from .commands import STATUS_BYTES, Extents, Recording
-from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults
+from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults, padded
 from .resident import GpuArray, abandon
 
 _GROWTH = 1.25  # a buffer that must grow takes some room for the next, slightly larger, shape
+_MOST_STAGED = 64 << 20  # bytes of weights; wgpu keeps a copy of what is written until the queue has run
 _LONG_UPLOAD = 2 << 20  # bytes; from here on, it is worth finishing the commands on another thread meanwhile
 
 
@@ -56,6 +58,7 @@ class Runner:
         self._slots: list[wgpu.GPUBuffer] = []
         self._readbacks: dict[int, wgpu.GPUBuffer] = {}
         self._status: wgpu.GPUBuffer | None = None
+        self._strays = device.buffer(4) if device.checks_bounds else None
 
     @property
     def weight_bytes(self) -> int:
@@ -74,16 +77,23 @@ class Runner:
         for loaded in self._loaded.values():
             loaded.groups, loaded.pieces = [], {}
 
+    def _upload_constants(self, constants: list[Buffer]) -> None:
+        staged = 0
+        for constant in constants:
+            assert constant.read
+            data = dtypes.to_storage(constant.read())
+            buffer = self.device.buffer(data.size)
+            self.device.write(buffer, data)
+            self._constants[constant] = buffer
+            staged += data.size
+            if staged > _MOST_STAGED:
+                self.device.wait()
+                staged = 0
+
     def _load(self, program: Program) -> Loaded:
         if program not in self._loaded:
             compiling = self.device.compile(program.dispatches)
-            for constant in program.constants:
-                if constant not in self._constants:
-                    assert constant.data is not None
-                    data = dtypes.to_storage(constant.data)
-                    buffer = self.device.buffer(data.size)
-                    self.device.write(buffer, data)
-                    self._constants[constant] = buffer
+            self._upload_constants([constant for constant in program.constants if constant not in self._constants])
             uniforms = self.device.buffer(program.uniform_offsets[-1], UNIFORM)
             self._loaded[program] = Loaded([pipeline() for pipeline in compiling], uniforms)
         return self._loaded[program]
@@ -105,18 +115,21 @@ class Runner:
         if buffer is program.status:
             assert self._status
             return self._status
-        return self._constants[buffer] if buffer.data is not None else self._slots[program.slots[buffer]]
+        return self._constants[buffer] if buffer.read else self._slots[program.slots[buffer]]
 
-    def _bind(self, program: Program, loaded: Loaded) -> None:
-        """Whole buffers are bound, so that a new shape needs only new uniforms and grids."""
-        groups = []
+    def _bind(self, plan: Plan, loaded: Loaded) -> None:
+        """Whole buffers are bound, so that a new shape needs only new uniforms and grids. Checks need exact sizes."""
+        program, groups = plan.program, []
         offsets = program.uniform_offsets
         for dispatch, pipeline, start, stop in zip(program.dispatches, loaded.pipelines, offsets, offsets[1:]):
             resources = [{"buffer": loaded.uniforms, "offset": start, "size": stop - start}]
             for binding in dispatch.bindings:
                 memory = self._memory(program, binding.buffer)
-                offset, size = binding.window or (0, min(memory.size, self.device.limits.binding_bytes))
+                used = padded(plan.size(binding.buffer.nbytes)) if self._strays else memory.size
+                offset, size = binding.window or (0, min(used, self.device.limits.binding_bytes))
                 resources.append({"buffer": memory, "offset": offset, "size": size})
+            if self._strays:
+                resources.append({"buffer": self._strays, "offset": 0, "size": self._strays.size})
             entries = [{"binding": index, "resource": resource} for index, resource in enumerate(resources)]
             groups.append(self.device.handle.create_bind_group(layout=pipeline.layout, entries=entries))
         loaded.groups = groups
@@ -125,8 +138,10 @@ class Runner:
         loaded = self._load(plan.program)
         if loaded.written is not plan.uniforms or not loaded.groups:
             self._reserve(plan)
+            if self._strays:
+                self._forget_bindings()
             if not loaded.groups:
-                self._bind(plan.program, loaded)
+                self._bind(plan, loaded)
             self.device.write(loaded.uniforms, plan.uniforms.view(np.uint8))
             loaded.written = plan.uniforms
         return loaded
@@ -198,6 +213,9 @@ class Runner:
             with device.exclusive, gpu_faults():
                 submitted = [self._submit(piece, index, resident) for index, piece in enumerate(pieces)]
                 plans = [piece.plan for piece in pieces]
+                if self._strays:
+                    kernels = [dispatch.kernel for dispatch in plans[0].program.dispatches]
+                    assert_no_strays(device.queue, self._strays, kernels)
                 results = self._keep(plans[0]) if resident else self._allocate_results(plans)
                 # The next run is encoded while the GPU works on this one.
                 for prepared in submitted:

@@ -1,5 +1,6 @@
 """GPU time of each dispatch of a plan."""
 
+import math
 import time
 
 import numpy as np
@@ -10,14 +11,9 @@ from .device import READBACK, Device, gpu_faults
 from .runner import Loaded, Piece, Runner
 
 _PASSES_PER_QUERY_SET = 2048  # WebGPU allows 4096 queries in a set
+_TICK_SECONDS = 0.008  # of work, beside which a round trip is short
 _BURST_SECONDS = 0.03
 _STEADY_SECONDS = 0.4  # with no gain
-
-
-def wait(device: Device) -> None:
-    """Until everything queued so far has finished."""
-    device.queue.submit([])
-    device.queue.on_submitted_work_done_sync()
 
 
 def _record(
@@ -31,7 +27,8 @@ def _record(
     compute.end()
 
 
-def _by_timestamps(device: Device, loaded: Loaded, piece: Piece, indices: range, repeats: int) -> list[float]:
+def _ticks(device: Device, loaded: Loaded, piece: Piece, indices: range, repeats: int) -> tuple[np.ndarray, float]:
+    """The ticks of each dispatch with its repeats, and the seconds of them all by the host's clock."""
     queries = device.handle.create_query_set(type="timestamp", count=2 * len(indices))
     resolved = device.buffer(16 * len(indices), wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
     readback = device.buffer(resolved.size, READBACK)
@@ -41,10 +38,11 @@ def _by_timestamps(device: Device, loaded: Loaded, piece: Piece, indices: range,
         _record(encoder, loaded, piece, index, repeats, timestamp_writes={"query_set": queries, **writes})
     encoder.resolve_query_set(queries, 0, 2 * len(indices), resolved, 0)
     encoder.copy_buffer_to_buffer(resolved, 0, readback, 0, resolved.size)
-    device.queue.submit([encoder.finish()])
+    commands, start = encoder.finish(), time.perf_counter()
+    device.queue.submit([commands])
     readback.map_sync(wgpu.MapMode.READ)
-    stamps = np.frombuffer(readback.read_mapped(), np.int64)
-    return ((stamps[1::2] - stamps[::2]).clip(0) * 1e-9 / repeats).tolist()
+    seconds, stamps = time.perf_counter() - start, np.frombuffer(readback.read_mapped(), np.int64)
+    return (stamps[1::2] - stamps[::2]).clip(0), seconds
 
 
 def _by_host_clock(device: Device, loaded: Loaded, piece: Piece, index: int, repeats: int) -> float:
@@ -57,40 +55,58 @@ def _by_host_clock(device: Device, loaded: Loaded, piece: Piece, index: int, rep
     return (time.perf_counter() - start) / repeats
 
 
-def _sample(device: Device, loaded: Loaded, piece: Piece, repeats: int) -> list[float]:
+def _sample(device: Device, loaded: Loaded, piece: Piece, tick: float | None, repeats: int) -> list[float]:
     indices = range(len(piece.plan.workgroups))
-    if not device.has_timestamps:
+    if tick is None:
         return [_by_host_clock(device, loaded, piece, index, repeats) for index in indices]
     sets = (indices[start : start + _PASSES_PER_QUERY_SET] for start in indices[::_PASSES_PER_QUERY_SET])
-    return [seconds for part in sets for seconds in _by_timestamps(device, loaded, piece, part, repeats)]
+    return [float(n) * tick / repeats for part in sets for n in _ticks(device, loaded, piece, part, repeats)[0]]
 
 
-def time_dispatches(runner: Runner, piece: Piece, samples: int, repeats: int = 1) -> np.ndarray:
-    """Seconds, as [sample][dispatch]. Each sample runs the plan in order, and each dispatch `repeats` times over.
+def measure_tick(runner: Runner, piece: Piece) -> float | None:
+    """Seconds in a unit of the timestamps, by the host's clock; None if they do not count the time of this dispatch.
 
-    Without timestamp queries the host's clock is used, and each figure includes a round trip.
+    WebGPU says nanoseconds, but wgpu passes on the GPU's own ticks, and Metal may leave them all zero.
+    """
+    device = runner.device
+    with device.exclusive, gpu_faults():
+        loaded = runner.stage(piece)
+        device.wait()
+        once = min(_by_host_clock(device, loaded, piece, 0, 1) for _ in range(2))
+        samples = [_ticks(device, loaded, piece, range(1), math.ceil(_TICK_SECONDS / once)) for _ in range(3)]
+    # The host's time includes the way there and back, so the least quotient is the best.
+    tick = min(seconds / ticks[0] if ticks[0] else math.inf for ticks, seconds in samples)
+    if not 1e-10 < tick < 1e-6:
+        return None
+    return 1e-9 if 0.95e-9 < tick < 1.5e-9 else float(tick)
+
+
+def time_dispatches(runner: Runner, piece: Piece, tick: float | None, samples: int) -> np.ndarray:
+    """Seconds, as [sample][dispatch]. Each sample runs the plan in order.
+
+    Without a `tick` the host's clock is used, and each figure includes a round trip.
     """
     device = runner.device
     seconds = np.zeros((samples, len(piece.plan.workgroups)))
     with device.exclusive, gpu_faults():
         for sample in seconds:
             loaded = runner.stage(piece)
-            wait(device)
-            sample[:] = _sample(device, loaded, piece, repeats)
+            device.wait()
+            sample[:] = _sample(device, loaded, piece, tick, 1)
     return seconds
 
 
-def time_sustained(runner: Runner, piece: Piece) -> np.ndarray:
+def time_sustained(runner: Runner, piece: Piece, tick: float | None) -> np.ndarray:
     """The best seconds of each dispatch under steady load. An idle GPU lowers its clock, and is slow to raise it."""
     device = runner.device
     with device.exclusive, gpu_faults():
         loaded = runner.stage(piece)
-        wait(device)
-        best = np.array(_sample(device, loaded, piece, 1))
+        device.wait()
+        best = np.array(_sample(device, loaded, piece, tick, 1))
         repeats = int(np.clip(_BURST_SECONDS / max(best.sum(), 1e-6), 1, 1000))
         end = time.perf_counter() + _STEADY_SECONDS
         while time.perf_counter() < end:
-            sample = _sample(device, loaded, piece, repeats)
+            sample = _sample(device, loaded, piece, tick, repeats)
             if sum(sample) < 0.97 * best.sum():
                 end = time.perf_counter() + _STEADY_SECONDS
             best = np.minimum(best, sample)

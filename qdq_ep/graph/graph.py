@@ -2,21 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
+from onnx_ir.passes.common import InlinePass, LiftSubgraphInitializersToMainGraphPass
 
-from ..errors import ModelError, first_line
+from ..errors import ClosedError, ModelError, QdqError, one_line
 from .load import Loaded, ModelSource, read
 from .scales import misfit
-from .types import infer_types
+from .tensors import drop_tensors
+from .types import DOMAINS, infer_types
+from .weights import LARGE, Weight
 
 # Runs nodes literally on the CPU: (nodes, values of their inputs, values wanted) -> their arrays.
 Evaluate = Callable[[Sequence[ir.Node], Mapping[ir.Value, Any], Sequence[ir.Value]], list[Any]]
 
 _CALLER = "qdq_ep.caller"
+_FOLDED_BYTES = 32 << 20  # of results that are kept; beyond this, they would be a second copy of the weights
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -30,7 +34,7 @@ class GivenNode(NamedTuple):
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     """Whether it is one of these ops, in onnx's spelling or in onnxruntime's."""
-    return node is not None and node.op_type in op_types and (not node.domain or node.domain.startswith("com.m"))
+    return node is not None and node.op_type in op_types and node.domain in DOMAINS
 
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
@@ -49,24 +53,42 @@ def overridable(model: ir.Model) -> list[ir.Value]:
     return [value for value in model.graph.inputs if value.const_value is not None and model.ir_version >= 4]
 
 
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    given = node.attributes.values()
+    single = [attribute.value for attribute in given if attribute.type == ir.AttributeType.GRAPH]
+    return single + [body for a in given if a.type == ir.AttributeType.GRAPHS for body in a.value]
+
+
 def _reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and the outer values that its subgraphs capture."""
     values = [value for value in node.inputs if value is not None]
-    for attribute in node.attributes.values():
-        if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
-            for body in attribute.value if attribute.type == ir.AttributeType.GRAPHS else [attribute.value]:
-                inner = [value for child in body for value in _reads(child)] + list(body.outputs)
-                own = {*body.inputs, *body.initializers.values(), *(out for child in body for out in child.outputs)}
-                values += [value for value in inner if value not in own]
+    for body in subgraphs(node):
+        inner = [value for child in body for value in _reads(child)] + list(body.outputs)
+        own = {*body.inputs, *body.initializers.values(), *(out for child in body for out in child.outputs)}
+        values += [value for value in inner if value not in own]
     return list(dict.fromkeys(values))
+
+
+def _fixed_bytes(value: ir.Value) -> int:
+    """0 where its shape was not inferred."""
+    if value.shape is None or not value.shape.is_static() or value.dtype in (None, ir.DataType.STRING):
+        return 0
+    assert value.dtype
+    return prod(value.shape.numpy()) * value.dtype.bitwidth // 8
+
+
+def _computed_when_read(evaluate: Evaluate, node: ir.Node, value: ir.Value) -> ir.LazyTensor:
+    assert value.dtype and value.shape is not None
+    return ir.LazyTensor(lambda: ir.Tensor(evaluate([node], {}, [value])[0]), value.dtype, value.shape)
 
 
 class Graph:
     def __init__(self, source: ModelSource | Loaded, overridden: Collection[str] = ()) -> None:
         """An initializer that is also an input is a constant, unless it is named in `overridden`."""
-        self.label, self.model, self.declared = source if isinstance(source, Loaded) else read(source)
+        self.label, self.model, self.declared, self.files = source if isinstance(source, Loaded) else read(source)
         graph = self.model.graph
         self.given = self._inline_functions()
+        self._lift_weights()
         self.names = {node: given.name for given in self.given for node in given.nodes}
         for node, name in self.names.items():
             node.name = node.name or name  # for onnxruntime's errors and profiles
@@ -89,6 +111,8 @@ class Graph:
             for value in values:
                 self.users[value].append(node)
         self.folded: set[ir.Node] = set()
+        self.deferred: set[ir.Node] = set()  # folded, but computed only when their results are read
+        self._is_released = False
         for node in self.nodes:
             if is_op(node, "Constant"):
                 value = node.outputs[0]
@@ -96,6 +120,9 @@ class Graph:
                 assert tensor is not None
                 self._constants[value] = tensor
                 self.folded.add(node)
+        for value, stored in list(self._constants.items()):  # so that a damaged one is found now
+            if value in self.users and not isinstance(stored, Weight):
+                self.constant(value)
         self.invalid = infer_types(self.model, self.reads)
         for node in self.nodes:
             if is_op(node, "QuantizeLinear", "DequantizeLinear") and (fault := misfit(node)):
@@ -115,10 +142,16 @@ class Graph:
             try:
                 InlinePass()(self.model)
             except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
-                raise ModelError(f"{self.label}: its functions cannot be inlined: {first_line(error)}") from error
+                raise ModelError(f"{self.label}: its functions cannot be inlined: {one_line(error)}") from error
         for node in graph:
             given[position[node] if node in position else int(node.metadata_props[_CALLER])].nodes.append(node)
         return given
+
+    def _lift_weights(self) -> None:
+        """A subgraph is handed to onnxruntime in one message, which has no room for large tensors."""
+        inner = (value.const_value for body in self.model.graph.subgraphs() for value in body.initializers.values())
+        if any(tensor is not None and tensor.nbytes >= LARGE for tensor in inner):
+            LiftSubgraphInitializersToMainGraphPass()(self.model)
 
     def _sorted_reads(self) -> dict[ir.Node, list[ir.Value]]:
         graph = self.model.graph
@@ -141,15 +174,39 @@ class Graph:
     def is_constant(self, value: ir.Value | None) -> bool:
         return value in self._constants
 
-    def constant(self, value: ir.Value | None) -> np.ndarray | None:
-        if value is None or (found := self._constants.get(value)) is None:
-            return None
-        if not isinstance(found, np.ndarray):
-            try:
-                found = self._constants[value] = found.numpy()
-            except ValueError as error:
-                raise ModelError(f"{self.label}: tensor {value.name!r} is damaged: {first_line(error)}") from error
+    def stored(self, value: ir.Value | None) -> np.ndarray | ir.TensorProtocol | None:
+        """A constant as it is held, which tells its size and shape without being read."""
+        found = self._constants.get(value) if value else None
+        if self._is_released:
+            raise ClosedError("the session is closed")
         return found
+
+    def is_large(self, value: ir.Value) -> bool:
+        found = self.stored(value)
+        return found is not None and value.dtype != ir.DataType.STRING and found.nbytes >= LARGE
+
+    def constant(self, value: ir.Value | None) -> np.ndarray | None:
+        """A large one is read anew on each call, so do not keep it."""
+        found = self.stored(value)
+        if found is None or isinstance(found, np.ndarray):
+            return found
+        assert value
+        try:
+            array = found.numpy()
+        except QdqError:
+            raise
+        except ValueError as error:
+            raise ModelError(f"{self.label}: tensor {value.name!r} is damaged: {one_line(error)}") from error
+        if not self.is_large(value):
+            self._constants[value] = array
+        return array
+
+    def release(self) -> None:
+        """Free the constants. The nodes stay, for `explain`."""
+        self._is_released = True
+        for value in self._constants:
+            self._constants[value], value.const_value = np.empty(0), None
+        drop_tensors(self.model)
 
     def is_weight(self, node: ir.Node | None) -> bool:
         """Whether it dequantizes a constant."""
@@ -157,29 +214,40 @@ class Graph:
 
     def is_pure(self, node: ir.Node) -> bool:
         """Whether it gives tensors that follow from its inputs alone, so that it can be evaluated ahead of a run."""
-        has_body = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
-        if has_body or node.op_type.startswith(_RANDOM) or node in self.invalid or not is_op(node, node.op_type):
+        if subgraphs(node) or node.op_type.startswith(_RANDOM) or node in self.invalid or not is_op(node, node.op_type):
             return False
         return all(isinstance(value.type, ir.TensorType) for value in node.outputs if value.name)
 
     def fold_constants(self, evaluate: Evaluate, keep_weights: bool) -> None:
-        """Compute what depends on no input. With `keep_weights`, matrices and filters stay quantized."""
-        pending: dict[ir.Value, None] = {}
-        nodes = []
+        """Compute what depends on no input. Matrices and filters stay quantized with `keep_weights`, or if large."""
+        pending: dict[ir.Value, ir.Node] = {}
+        room = _FOLDED_BYTES
+
+        def compute_pending() -> None:
+            for value, array in zip(pending, evaluate(list(dict.fromkeys(pending.values())), {}, list(pending))):
+                self._constants[value], value.shape = array, ir.Shape(array.shape)
+            pending.clear()
+
         for node in self.nodes:
-            if node in self.folded or not all(v in pending or v in self._constants for v in self.reads[node]):
-                continue
-            if not self.is_pure(node):
+            reads, results = self.reads[node], [value for value in node.outputs if value.name]
+            if node in self.folded or not all(v in pending or v in self._constants for v in reads):
                 continue
             shape = node.inputs[0].shape if node.inputs and node.inputs[0] else None
-            if keep_weights and is_op(node, "DequantizeLinear") and (shape is None or len(shape) > 1):
+            is_weight = is_op(node, "DequantizeLinear") and (shape is None or len(shape) > 1)
+            sizes = [_fixed_bytes(value) for value in results]
+            if not self.is_pure(node) or (is_weight and (keep_weights or sum(sizes) > room)):
                 continue
-            nodes.append(node)
-            pending |= dict.fromkeys(value for value in node.outputs if value.name)
-        if nodes:
-            for value, array in zip(pending, evaluate(nodes, {}, list(pending))):
-                self._constants[value], value.shape = array, ir.Shape(array.shape)
-            self.folded.update(nodes)
+            self.folded.add(node)
+            if sum(sizes) <= room or min(sizes, default=0) < LARGE:
+                room -= sum(sizes)
+                pending |= dict.fromkeys(results, node)
+                continue
+            if any(value in pending for value in reads):
+                compute_pending()
+            self.deferred.add(node)
+            self._constants |= {value: _computed_when_read(evaluate, node, value) for value in results}
+        if pending:
+            compute_pending()
 
     def boundary(self, nodes: Sequence[ir.Node]) -> list[ir.Value]:
         """What these nodes read from outside, constants aside."""

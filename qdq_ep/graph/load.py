@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import io
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -12,8 +14,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from ..errors import ModelError, first_line
+from ..errors import ModelError, one_line
+from . import wire
 from .declared import Declared, has_map
+from .tensors import attach, open_external_data, slots
 
 ModelSource = str | os.PathLike | bytes | onnx.ModelProto
 
@@ -31,32 +35,39 @@ class Loaded(NamedTuple):
     label: str
     model: ir.Model
     declared: Declared
+    files: list[Path]  # all that it was read from
 
 
-def read(source: ModelSource) -> Loaded:
+def read(
+    source: ModelSource, data_folder: str | None = None, replace_weights: Callable[[ir.Model], None] | None = None
+) -> Loaded:
+    """`replace_weights` sees the model before its external data is looked for, by default beside it."""
     if not isinstance(source, ModelSource):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    path, label = Path(source) if isinstance(source, str | os.PathLike) else None, describe(source)
+    paths, label = [Path(source)] if isinstance(source, str | os.PathLike) else [], describe(source)
     _collect_earlier_models()
     try:
-        proto = copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else _parse(path or source)
+        proto, detached = (copy.deepcopy(source), []) if isinstance(source, onnx.ModelProto) else _parse(source)
         _check_header(proto)
         declared = Declared.of(proto)
         _simplify(proto)
         model = ir.serde.deserialize_model(proto)
-        _map_external_data(model, path)
-        tensors = [value.const_value for value in model.graph.initializers.values()]
-        _read_sizes.append(sum(tensor.nbytes for tensor in tensors if tensor is not None))
+        attach(model, detached)
+        if replace_weights:
+            replace_weights(model)
+        beside = [folder for path in paths for folder in (path.parent, path.resolve().parent)]
+        paths += open_external_data(model, label, [Path(data_folder)] if data_folder else beside)
+        _read_sizes.append(sum(slot.tensor.nbytes for slot in slots(model)))
     except OSError as error:
         raise ModelError(f"{label}: {error.strerror}") from error
     except ModelError as error:
-        raise ModelError(f"{label}: {error}") from None
+        raise ModelError(f"{label}: {str(error).removeprefix(f'{label}: ')}") from None
     except (ir.serde.SerdeError, ValueError, IndexError, TypeError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError(f"{label}: not a valid ONNX graph: {first_line(cause)}") from error
-    return Loaded(label, model, declared)
+        raise ModelError(f"{label}: not a valid ONNX graph: {one_line(cause)}") from error
+    return Loaded(label, model, declared, paths)
 
 
 def _collect_earlier_models() -> None:
@@ -66,18 +77,19 @@ def _collect_earlier_models() -> None:
         gc.collect()
 
 
-def _parse(source: Any) -> onnx.ModelProto:
-    data = source.read_bytes() if isinstance(source, Path) else source
-    if not data:
-        raise ModelError("the file is empty")
-    if data.startswith(_LFS_POINTER):
-        raise ModelError("this is a Git LFS pointer, not the model; run `git lfs pull`")
-    if data[4:8] == _ORT_FORMAT:
-        raise ModelError("this is onnxruntime's .ort format; give the .onnx file that it was made from")
-    try:
-        return onnx.load_model_from_string(data)
-    except DecodeError:
-        raise ModelError("not an ONNX model, or cut short") from None
+def _parse(source: str | os.PathLike | bytes) -> tuple[onnx.ModelProto, list[np.ndarray]]:
+    with io.BufferedReader(io.BytesIO(source)) if isinstance(source, bytes) else open(source, "rb") as stream:
+        head = stream.peek()
+        if not head:
+            raise ModelError("the file is empty")
+        if head.startswith(_LFS_POINTER):
+            raise ModelError("this is a Git LFS pointer, not the model; run `git lfs pull`")
+        if head[4:8] == _ORT_FORMAT:
+            raise ModelError("this is onnxruntime's .ort format; give the .onnx file that it was made from")
+        try:
+            return wire.parse(stream)
+        except DecodeError:
+            raise ModelError("not an ONNX model, or cut short") from None
 
 
 def _check_header(proto: onnx.ModelProto) -> None:
@@ -116,34 +128,3 @@ def _simplify(proto: onnx.ModelProto) -> None:
         for attribute in node.attribute if node.op_type == "Constant" else ():
             if attribute.name == "sparse_value":
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
-
-
-def _map_external_data(model: ir.Model, path: Path | None) -> None:
-    for root in [model.graph, *(function.graph for function in model.functions.values())]:
-        for graph in [root, *root.subgraphs()]:
-            for value in graph.initializers.values():
-                if isinstance(value.const_value, ir.ExternalTensor):
-                    value.const_value = _mapped(value.const_value, path)
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if isinstance(attribute.value, ir.ExternalTensor):
-                        node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value, path))
-
-
-def _mapped(tensor: ir.ExternalTensor, model_path: Path | None) -> ir.TensorProtocol:
-    """onnx refuses symlinked data, which is how a Hugging Face cache holds it. This accepts what onnxruntime does."""
-    location = os.fspath(tensor.location)
-    if model_path is None:
-        raise ModelError(f"its external data {location!r} can be found only if the model is given by its path")
-    file = (model_path.parent / location).resolve()
-    if not any(file.is_relative_to(folder) for folder in (model_path.parent.resolve(), model_path.resolve().parent)):
-        raise ModelError(f"its external data {location!r} lies outside the model's folder")
-    if not file.is_file():
-        raise ModelError(f"its external data {location!r} is missing")
-    offset, shape = tensor.offset or 0, tensor.shape.numpy()
-    if offset < 0 or file.stat().st_size < offset + tensor.nbytes:
-        raise ModelError(f"its external data {location!r} is cut short, or a Git LFS pointer")
-    data = np.memmap(file, np.uint8, "r", offset, (tensor.nbytes,)) if tensor.nbytes else np.empty(0, np.uint8)
-    if tensor.dtype.bitwidth < 8:
-        return ir.tensor(onnx.helper.make_tensor(tensor.name, tensor.dtype, shape, data.tobytes(), raw=True))
-    return ir.Tensor(np.asarray(data).view(tensor.dtype.numpy()).reshape(shape), name=tensor.name)

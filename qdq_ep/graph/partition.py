@@ -25,18 +25,18 @@ def partition(graph: Graph, claimed: Collection[ir.Node], units: bool, keep_cpu_
 
     Each node joins the earliest island that can hold it; even stages are the CPU's. With `units`, a DequantizeLinear
     is repeated in each GPU island that reads it, so that only codes cross. With `keep_cpu_units`, so it is in CPU
-    islands, where onnxruntime can then fuse it.
+    islands, where onnxruntime can then fuse it. That of an unfolded weight always stays with a reader on the CPU.
     """
     stage_of: dict[ir.Node, int] = {}
     members: dict[int, list[ir.Node]] = defaultdict(list)
     outputs = set(graph.outputs)
 
     def follows(node: ir.Node, user_on_gpu: bool) -> bool:
-        if not units or not is_op(node, "DequantizeLinear"):
+        if not is_op(node, "DequantizeLinear"):
             return False
         if user_on_gpu:
-            return node in claimed
-        return graph.is_weight(node) or keep_cpu_units
+            return units and node in claimed
+        return keep_cpu_units or (graph.is_weight(node) and (units or node not in graph.folded))
 
     def earliest(node: ir.Node, on_gpu: bool) -> int:
         stage = 0

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from ..errors import first_line
+from ..errors import one_line
 from .declared import has_map
+
+DOMAINS = ("", "com.microsoft", "com.ms.internal.nhwc")  # those whose ops we know by name
 
 _SMALL_CONSTANT = 64  # elements; enough for a shape or a list of axes
 
@@ -65,7 +67,7 @@ def infer_types(model: ir.Model, reads: Mapping[ir.Node, Sequence[ir.Value]]) ->
                     definition, ir.serde.serialize_node(node), given, data, opset_imports=opsets
                 )
             except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
-                invalid[node] = first_line(error)
+                invalid[node] = one_line(error)
         for value in node.outputs:
             value.shape = None
             proto = inferred.get(str(value.name))
@@ -73,7 +75,7 @@ def infer_types(model: ir.Model, reads: Mapping[ir.Node, Sequence[ir.Value]]) ->
                 continue
             if proto and (found := ir.serde.deserialize_type_proto_for_type(proto)) and found.dtype:
                 value.type, value.shape, types[value] = found, ir.serde.deserialize_type_proto_for_shape(proto), proto
-        if node.domain.startswith("com.m") and node.op_type in _CONTRIB_RESULTS:
+        if node.domain and node.domain in DOMAINS and node.op_type in _CONTRIB_RESULTS:
             index, default = _CONTRIB_RESULTS[node.op_type]
             like = node.inputs[index] if index < len(node.inputs) else None
             if dtype := like.dtype if like else default:

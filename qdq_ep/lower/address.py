@@ -108,7 +108,7 @@ def _extremes(terms: tuple[Term, ...], first: int, last: int) -> list[int]:
     start, stop = first // divisor, last // divisor
     steps = {start, min(start + 1, stop), max(stop - 1, start), stop}
     if extent is not None and (wrap := stop - stop % hint(extent)) > start:
-        steps |= {wrap - 1, wrap}
+        steps |= {wrap - 1, wrap, max(wrap - hint(extent), start)}  # the last wrap may be the ragged end
     return [
         (step if extent is None else step % hint(extent)) // block * hint(stride) + inner
         for step in steps

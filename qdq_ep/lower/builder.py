@@ -9,12 +9,13 @@ from onnx_ir import DataType
 
 from .. import dtypes
 from . import layout
+from .constants import Known, Memo, Memory
 from .dims import Shape, Size, Symbols, hint, same, same_shape
 from .emitter import Emitter
 from .program import Limits
 from .rearrange import broadcast_shape, push_down
 from .shader import Shader, is_scalar_constant, quad_element
-from .tensor import Anchor, Apply, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
+from .tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
 
 T = TypeVar("T")
 
@@ -29,46 +30,44 @@ def _bindings(parts: list[Tensor]) -> int:
 
 
 class Builder(Emitter):
-    def __init__(
-        self, limits: Limits, inputs: Mapping[str, np.ndarray], memory: dict[Hashable, Any] | None = None
-    ) -> None:
-        """`memory` outlives the trace, so that every program of an island shares its packed weights."""
+    def __init__(self, limits: Limits, inputs: Mapping[str, np.ndarray], memory: Memory) -> None:
         super().__init__(limits)
-        self._inputs, self._memory = inputs, {} if memory is None else memory
+        self._inputs, self._memo = inputs, Memo(memory)
         self.symbols = Symbols()
         self.pinned: dict[str, np.ndarray] = {}  # inputs whose values shaped the program
         self.origin: Hashable = None
         self.opset = 0
-        self._volatile: Hashable = self  # the latest node that read values which the next trace may find changed
         self._copies: dict[tuple[Tensor, int], View] = {}
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Work on the current node's constants, done once for all shapes."""
-        if (self.origin, key) in self._memory:
-            return self._memory[self.origin, key]
-        result = make()
-        if self._volatile is not self.origin:
-            self._memory[self.origin, key] = result
-        return result
+    def remember(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(*arguments)`, reused if an earlier trace had equal arguments here. Pass tensors as `Known`."""
+        return self._memo.call(self.origin, function, arguments)
 
-    def known(self, tensor: Tensor | None, pin_inputs: bool = False) -> np.ndarray | None:
-        """The values of a constant, with size 1 along the axes where it only repeats."""
+    @staticmethod
+    def is_constant(tensor: Tensor | None) -> bool:
+        view = tensor and tensor.current
+        return isinstance(view, View) and view.is_plain and bool(view.buffer and view.buffer.read)
+
+    def known(self, tensor: Tensor | None, pin_inputs: bool = False) -> Known | None:
+        """A constant, which ties the program to the part that it shows; with `pin_inputs`, an input's values too."""
         view = tensor and tensor.current
         if not isinstance(view, View) or not view.is_plain or view.buffer is None:
             return None
-        data, name = view.buffer.data, view.buffer.input
-        if data is None and name is not None and pin_inputs:
-            data = self.pinned.setdefault(name, np.array(self._inputs[name], order="C"))
-        if data is None:
+        buffer: Buffer | None = view.buffer
+        if pin_inputs and (name := view.buffer.input) is not None:
+            buffer = layout.constant(self.pinned.setdefault(name, np.array(self._inputs[name], order="C"))).buffer
+        if buffer is None or buffer.read is None:
             return None
-        if name is not None or view.buffer.follows_shapes:
-            self._volatile = self.origin
-        flat = data.reshape(-1).view(view.dtype.numpy())
-        if flat.size == 1:
-            return flat.reshape([1] * view.rank)
-        shape = [1 if same(stride, 0) else int(size) for size, stride in zip(view.shape, view.strides)]
-        strides = [int(stride) * flat.itemsize for stride in view.strides]
-        return np.ndarray(shape, flat.dtype, flat.view(np.uint8), int(view.offset) * flat.itemsize, strides)
+        if buffer.is_scalar:
+            return Known(buffer, view.dtype, (1,) * view.rank, (0,) * view.rank, 0)
+        shape = tuple(1 if same(stride, 0) else int(size) for size, stride in zip(view.shape, view.strides))
+        return Known(buffer, view.dtype, shape, tuple(map(int, view.strides)), int(view.offset))
+
+    def scalar(self, tensor: Tensor | None) -> Any:
+        """The number that a constant has everywhere; None for any other tensor."""
+        view = tensor and tensor.current
+        known = self.known(view) if isinstance(view, View) and not layout.varying_axes(view) else None
+        return known and known.read().item()
 
     def apply(
         self, function: str, dtype: DataType, *arguments: Tensor, kind: type[Apply] = Apply, spare_bindings: int = 0,

@@ -35,6 +35,9 @@ class Symbols:
         self._roots[name] = self.roots(left) | self.roots(right)
         return Dim(self, value, 1, (name,), 0)
 
+    def is_free(self, atom: str) -> bool:
+        return atom in self._roots[atom]
+
     def roots(self, size: Size) -> frozenset[str]:
         return frozenset().union(*(self._roots[atom] for atom in size.atoms)) if isinstance(size, Dim) else frozenset()
 
@@ -66,7 +69,7 @@ def _comparison(symbol: str, compare: Callable[[int, int], bool]) -> Callable[[D
         if not isinstance(other, int | Dim):
             return NotImplemented
         result = compare(self.value, hint(other))
-        if not same(self, other):
+        if not same(self, other) and not self.exceeds(other):
             self.symbols.guard(f"{'' if result else 'not '}{self} {symbol} {other}")
             if symbol in ("==", "!=") and self.value == hint(other):
                 self.symbols.entangle(self, other)
@@ -86,6 +89,11 @@ class Dim:
 
     def __repr__(self) -> str:
         return f"({self.coefficient}*{'*'.join(self.atoms)}+{self.constant})"
+
+    def exceeds(self, other: Size) -> bool:
+        """Whether it is larger for every shape. A free size is at least 1."""
+        grows = self.coefficient > 0 and all(map(self.symbols.is_free, self.atoms))
+        return grows and not isinstance(other, Dim) and self.coefficient + self.constant > other
 
     def _with(self, value: int, coefficient: int, atoms: tuple[str, ...], constant: int = 0) -> Size:
         return Dim(self.symbols, value, coefficient, atoms, constant) if coefficient and atoms else value
@@ -114,6 +122,8 @@ class Dim:
         return self._with(value, left.coefficient * right.coefficient, tuple(sorted(left.atoms + right.atoms)))
 
     def __floordiv__(self, other: Size) -> Size:
+        if other == 0:  # leaves a guard, without which `size // size` would be 1 for an empty size too
+            raise ZeroDivisionError
         value = self.value // hint(other)
         if not isinstance(other, Dim) and self.coefficient % other == 0:
             return self._with(value, self.coefficient // other, self.atoms, self.constant // other)

@@ -1,6 +1,6 @@
 """Strided views: layouts, and the movements that need no copy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -34,12 +34,16 @@ def allocate(dtype: DataType, shape: Shape, order: Sequence[int] | None = None) 
     return View(dtype, shape, Buffer(nbytes(dtype, product(extents))), tuple(strides[a] for a in range(len(shape))))
 
 
+def deferred(dtype: DataType, shape: tuple[int, ...], read: Callable[[], np.ndarray]) -> View:
+    """A constant whose values are fetched each time that they are needed."""
+    count = product(shape)
+    buffer = Buffer(nbytes(dtype, count), lambda: np.asarray(read(), order="C"), is_scalar=count == 1)
+    return View(dtype, shape, buffer, dense_strides(shape))
+
+
 def constant(value: np.ndarray | np.generic) -> View:
     array = np.asarray(value, order="C")
-    view = allocate(dtypes.of(array.dtype), array.shape)
-    assert view.buffer
-    view.buffer.data = array
-    return view
+    return deferred(dtypes.of(array.dtype), array.shape, lambda: array)
 
 
 def constants(*arrays: np.ndarray) -> list[View]:
@@ -109,13 +113,17 @@ def splice(view: View, axis: int, shape: Shape) -> View:
     return _select(view, (*view.shape[:axis], *shape, *view.shape[axis + 1 :]), sources)
 
 
-def window(view: View, axis: int, start: Size, size: Size, step: int = 1) -> View | None:
-    """A slice. It may reach outside the view: WebGPU makes such reads safe, and their values must be discarded."""
+def window(view: View, axis: int, start: Size, size: Size, step: int = 1, overhangs: bool = False) -> View | None:
+    """A slice, which reaches outside the view only if it says so."""
     if view.block(axis) > 1:
         return None
     shape, strides = list(view.shape), list(view.strides)
     shape[axis], strides[axis] = size, view.strides[axis] * step
-    return replace(view, shape=tuple(shape), strides=tuple(strides), offset=view.offset + start * view.strides[axis])
+    offset, overhangs = (
+        view.offset + start * view.strides[axis],
+        view.overhangs or (overhangs and not same(strides[axis], 0)),
+    )
+    return replace(view, shape=tuple(shape), strides=tuple(strides), offset=offset, overhangs=overhangs)
 
 
 def reshape(view: View, shape: Shape) -> View | None:

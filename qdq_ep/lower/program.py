@@ -1,6 +1,7 @@
 """What a lowering produces, as plain data: a program for a family of shapes, and its plan for one of them."""
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -48,6 +49,20 @@ class Output(NamedTuple):
     shape: Shape
 
 
+def assign_slots(lives: Mapping[Buffer, range]) -> dict[Buffer, int]:
+    """Largest first, each buffer takes the first slot that is free for its whole life."""
+    busy: list[int] = []  # for each slot, a bit for each step
+    slots = {}
+    for buffer in sorted(lives, key=lambda buffer: -hint(buffer.nbytes)):
+        steps = (1 << lives[buffer].stop) - (1 << lives[buffer].start)
+        slot = next((slot for slot, taken in enumerate(busy) if not taken & steps), len(busy))
+        if slot == len(busy):
+            busy.append(0)
+        busy[slot] |= steps
+        slots[buffer] = slot
+    return slots
+
+
 class Program:
     """Dispatches with symbolic sizes, and their buffers assigned to reusable slots."""
 
@@ -63,8 +78,8 @@ class Program:
         used = dict.fromkeys([b.buffer for d in dispatches for b in d.bindings] + [o.buffer for o in outputs.values()])
         self.status = status if status in used else None
         self.inputs = {buffer.input: buffer for buffer in used if buffer.input is not None}
-        self.constants = [buffer for buffer in used if buffer.data is not None]
-        self.slots = self._assign_slots([b for b in used if b.data is None and b is not status])
+        self.constants = [buffer for buffer in used if buffer.read]
+        self.slots = assign_slots(self._lives([b for b in used if not b.read and b is not status]))
 
         readback = sum(output.buffer.nbytes + 16 for output in outputs.values())
         self.oversize = any(size > limits.buffer_bytes for size in (readback, *(buffer.nbytes for buffer in used)))
@@ -84,25 +99,17 @@ class Program:
         self._sizes = [size for size in sizes if isinstance(size, Dim)]
         self._evaluate = symbols.compile(self._sizes)
 
-    def _assign_slots(self, buffers: list[Buffer]) -> dict[Buffer, int]:
-        """Largest first, each buffer takes the first slot that is free for its whole life."""
-        first = {buffer: -1 for buffer in buffers if buffer.input is not None}
-        last = {}
-        for step, dispatch in enumerate(self.dispatches):
+    def _lives(self, buffers: list[Buffer]) -> dict[Buffer, range]:
+        """The steps in which each buffer is in use. Step 0 is the upload, and the last step the readback."""
+        uses: dict[Buffer, list[int]] = defaultdict(list)
+        for buffer in self.inputs.values():
+            uses[buffer].append(0)
+        for step, dispatch in enumerate(self.dispatches, 1):
             for binding in dispatch.bindings:
-                first.setdefault(binding.buffer, step)
-                last[binding.buffer] = step
-        last |= {output.buffer: len(self.dispatches) for output in self.outputs.values()}
-        busy: list[int] = []  # for each slot, a bit for each step
-        slots = {}
-        for buffer in sorted(buffers, key=lambda buffer: -hint(buffer.nbytes)):
-            life = (4 << last[buffer]) - (1 << (first.get(buffer, -1) + 1))
-            slot = next((slot for slot, steps in enumerate(busy) if not steps & life), len(busy))
-            if slot == len(busy):
-                busy.append(0)
-            busy[slot] |= life
-            slots[buffer] = slot
-        return slots
+                uses[binding.buffer].append(step)
+        for output in self.outputs.values():
+            uses[output.buffer].append(len(self.dispatches) + 1)
+        return {buffer: range(uses[buffer][0], uses[buffer][-1] + 1) for buffer in buffers}
 
     def plan(self, free_sizes: Sequence[int]) -> "Plan | None":
         """None if the program was traced under assumptions that these sizes break."""

@@ -32,6 +32,7 @@ class Step(NamedTuple):
     target: str = ""
     arguments: tuple[str, ...] = ()
     position: Position | None = None
+    strays: bool = False  # whether a load's address can lie outside its buffer, for a lane whose value is discarded
 
 
 class Function(NamedTuple):
@@ -49,7 +50,7 @@ def quad_element(dtype: DataType) -> str:
 
 
 def is_scalar_constant(view: View) -> bool:
-    return view.is_plain and view.buffer is not None and view.buffer.data is not None and view.buffer.data.size == 1
+    return view.is_plain and view.buffer is not None and view.buffer.is_scalar
 
 
 def _as_register(data: np.ndarray, dtype: DataType) -> int:
@@ -116,9 +117,9 @@ class Shader:
 
     def _view_step(self, name: str, view: View, space: Space, picks: tuple[tuple[str, str], ...], even: bool) -> Step:
         if is_scalar_constant(view):
-            assert view.buffer and view.buffer.data is not None
+            assert view.buffer and view.buffer.read
             self.accesses[view] = "uniform"
-            return Step(name, "uniform", view.dtype, self.uniform(_as_register(view.buffer.data, view.dtype)))
+            return Step(name, "uniform", view.dtype, self.uniform(_as_register(view.buffer.read(), view.dtype)))
         address = locate(view if same_shape(view.shape, space.shape) else layout.broadcast(view, space.shape), space)
         if not even or (address.access == "straddle" and (picks or view.blocks)):
             address = address._replace(access="lanes")
@@ -126,7 +127,8 @@ class Shader:
         if view.buffer is None:
             return Step(name, "coordinate", view.dtype, position=self.position(address)._replace(picks=picks))
         binding, position = self._reach(view, address)
-        return Step(name, "load", view.dtype, binding, position=position._replace(picks=picks))
+        strays = view.overhangs or bool(picks) or address.access in ("lanes", "straddle")
+        return Step(name, "load", view.dtype, binding, position=position._replace(picks=picks), strays=strays)
 
     def function(self, name: str, root: Tensor, space: Space, given: Mapping[Tensor, str] | None = None) -> None:
         """Define `name(row, col)`, the quad of `root` there. `given` names what the kernel computes itself."""

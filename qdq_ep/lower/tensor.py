@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class Buffer:
     nbytes: Size
-    data: np.ndarray | None = None  # set for a constant
+    # Set for a constant. A large one is read or packed anew on each call, so that only the GPU holds it.
+    read: Callable[[], np.ndarray] | None = None
     input: str | None = None  # set for an input of the island
-    follows_shapes: bool = False  # set for a constant that was computed from the input shapes
+    is_scalar: bool = False  # whether it is a constant of one element
 
 
 @dataclass(eq=False)
@@ -57,6 +58,7 @@ class View(Tensor):
     offset: Size = 0
     blocks: tuple[int, ...] | None = None
     picks: tuple[tuple[Tensor, Size], ...] = ()
+    overhangs: bool = False  # whether it reaches past what it is a view of; the values there must be discarded
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -64,7 +66,7 @@ class View(Tensor):
 
     @property
     def is_plain(self) -> bool:
-        return self.buffer is not None and self.blocks is None and not self.picks
+        return self.buffer is not None and self.blocks is None and not self.picks and not self.overhangs
 
     def block(self, axis: int) -> int:
         return self.blocks[axis] if self.blocks else 1

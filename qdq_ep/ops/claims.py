@@ -8,7 +8,10 @@ from .. import dtypes
 from ..errors import Declined
 from ..graph.graph import Graph, is_op
 from ..graph.partition import Island, components, partition
+from ..lower.assumptions import Assumption
+from .conv import operand_path
 from .registry import OPS, require
+from .reliance import relies_on
 from .shapes import shape_nodes
 from .tables import find_tables
 
@@ -26,6 +29,8 @@ def check_kernel(graph: Graph, node: ir.Node) -> None:
     require(graph.opset >= found.since, f"{node.op_type} has a kernel only from opset {found.since}")
     for name in node.attributes:
         require(name in found.keywords, f"its attribute {name} has no kernel")
+    for name in found.required:
+        require(name in node.attributes, f"it breaks its schema: it lacks the attribute {name}")
     tensors = [value for index, value in enumerate(node.inputs) if value and index not in found.known]
     for value in [*tensors, *(value for value in node.outputs[:1] if value.name)]:
         require(isinstance(value.type, ir.TensorType), "it works on a value that is no tensor, or of unknown type")
@@ -46,13 +51,14 @@ def has_kernel(graph: Graph, node: ir.Node) -> bool:
 
 
 class Claims:
-    def __init__(self, graph: Graph, placement: str) -> None:
+    def __init__(self, graph: Graph, placement: str, broken: Collection[Assumption] = ()) -> None:
         self._graph, self._placement = graph, placement
+        self._broken = [assumption for assumption in Assumption if assumption in broken]
         self.reasons: dict[ir.Node, str] = {}
         nodes = [node for node in graph.nodes if node not in graph.folded]
         self.claimed: dict[ir.Node, None] = {}
         self._shape_nodes = set() if placement == "qdq" else shape_nodes(graph, nodes)
-        tabled = set() if placement == "qdq" else self._only_in_tables(nodes)
+        tabled = set() if placement == "qdq" or broken else self._only_in_tables(nodes)
         for node in nodes:
             try:
                 if node not in self._shape_nodes and node not in tabled:
@@ -85,13 +91,16 @@ class Claims:
             self._placement != "qdq" or is_op(node, *_LONE_OPS), "placement qdq takes only Q, DQ and BatchNormalization"
         )
         check_kernel(self._graph, node)
+        for assumption in self._broken:
+            require(not relies_on(node, assumption), f"the adapter fails the known-answer test of {assumption.value}")
         for index, value in enumerate(node.inputs):
             producer = value.producer() if value else None
             if index in OPS[node.domain, node.op_type].known:
                 is_known = producer not in self.claimed or producer in self._shape_nodes
                 require(is_known, f"its input {index} is computed on the GPU, but is needed to plan the kernel")
             elif is_op(node, "Conv", "ConvTranspose") and index < 2:
-                require(producer in self.claimed, "its operands are dequantized on the CPU")
+                is_claimed = all(step in self.claimed for step in operand_path(value))
+                require(is_claimed, "its operands are dequantized on the CPU")
 
     def _decline(self, node: ir.Node, reason: str) -> None:
         self.claimed.pop(node, None)

@@ -12,6 +12,7 @@ from ..dtypes import INT32
 from ..graph.graph import Graph, is_op
 from ..lower import layout
 from ..lower.builder import Builder
+from ..lower.constants import Known
 from ..lower.dims import Shape, product
 from ..lower.shader import Shader
 from ..lower.tensor import Tensor, View
@@ -24,11 +25,17 @@ from .window import Window, as_image, check_dimensions, in_two_dimensions, input
 _VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
 
 
+def operand_path(value: ir.Value | None) -> list[ir.Node]:
+    """The nodes that an operand comes through: the last that does not merely move it, and those after that."""
+    path = []
+    while node := value.producer() if value else None:
+        path.append(node)
+        value = node.inputs[0] if is_op(node, *_VIEW_OPS) else None
+    return path[::-1]
+
+
 def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    node = value and value.producer()
-    while node and is_op(node, *_VIEW_OPS):
-        node = node.inputs[0] and node.inputs[0].producer()
-    return node if node and is_op(node, "DequantizeLinear") else None
+    return next((node for node in operand_path(value)[:1] if is_op(node, "DequantizeLinear")), None)
 
 
 def check_weights(graph: Graph, node: ir.Node, values: Sequence[ir.Value | None]) -> None:
@@ -43,15 +50,16 @@ def _check_unit(graph: Graph, node: ir.Node) -> None:
     assert x and weights and x.inputs[0] and weights.inputs[0]
     require(x.inputs[0].dtype in dtypes.BYTES, "its activations are not 8-bit integers")
     require(weights.inputs[0].dtype in gemm.WEIGHT_TYPES, "its weights are not integers of at most 8 bits")
-    scale = graph.constant(x.inputs[1])
+    scale = graph.stored(x.inputs[1])
     require(scale is None or scale.size == 1, "its activations have more than one scale")
     require(not weights.attributes.get_int("block_size"), "its weights are quantized in blocks")
     check_weights(graph, node, weights.inputs)
 
 
-def _pack(b: Builder, w: Operand, groups: int, transposed: bool, depthwise: bool) -> Weights:
-    shape = tuple(map(int, w.codes.shape))
-
+def _pack(
+    codes: Known, scale: Known | None, zero: Known | None, shape: tuple[int, ...], groups: int, transposed: bool,
+    depthwise: bool,
+) -> Weights:  # fmt: skip
     def by_filter(values: np.ndarray) -> np.ndarray:
         """As [column][tap][channel]. ConvTranspose keeps its columns on the second axis, within each group."""
         full = np.broadcast_to(values, shape).reshape(*shape[:2], -1)
@@ -59,17 +67,16 @@ def _pack(b: Builder, w: Operand, groups: int, transposed: bool, depthwise: bool
             full = np.concatenate([group.swapaxes(0, 1) for group in np.split(full, groups)])
         return full.swapaxes(1, 2)
 
-    def for_each_filter(values: np.ndarray | None) -> np.ndarray | None:
+    def for_each_filter(parameter: Known | None) -> np.ndarray | None:
+        values = parameter.read() if parameter else None
         if values is None or values.size == 1 or (not transposed and values.size == len(values)):
             return values
         full = by_filter(values)
         require((full == full[:, :1, :1]).all(), "its weights are quantized along another axis than the filters")
         return full[:, 0, 0]
 
-    codes, scale, zero = known = [b.known(tensor, pin_inputs=True) for tensor in w]
-    require(all(values is not None for tensor, values in zip(w, known) if tensor), "its weights are not known ahead")
-    assert codes is not None
-    return gemm.pack_weights(by_filter(codes), for_each_filter(scale), for_each_filter(zero), groups, depthwise)
+    parameters = for_each_filter(scale), for_each_filter(zero)
+    return gemm.pack_weights(lambda: by_filter(codes.read()), *parameters, groups, depthwise)
 
 
 def _subsample(source: View, window: Window) -> View:
@@ -115,7 +122,9 @@ def _convolve(
     require(columns > 0 and all(map(layout.is_single, x.parameters)), "its activations have more than one scale")
     require(not bias or bias.shape == (columns,), "its bias does not match its filters")
     depthwise = groups == channels == columns > 1 and not transposed
-    weights = b.remember("weights", lambda: _pack(b, w, groups, transposed, depthwise))
+    known = [b.known(tensor, pin_inputs=True) for tensor in w]
+    require(all(values for tensor, values in zip(w, known) if tensor), "its weights are not known ahead")
+    weights = b.remember(_pack, *known, tuple(map(int, w.codes.shape)), groups, transposed, depthwise)
     shape = result_shape(x.codes, columns, window)
     form = (
         "transposed" if transposed else "depthwise" if depthwise else "pointwise" if window.is_pointwise else "window"
@@ -150,12 +159,12 @@ def _operands(x: Tensor, w: Tensor) -> tuple[Operand, Operand]:
     return left, right
 
 
-@op("Conv", check=_check_unit, quantized=True, attributes_of=convolve)
+@op("Conv", check=_check_unit, quantized=True, attributes_of=convolve, rows_apart=True)
 def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
     return convolve(b, *_operands(x, w), bias, **attributes)
 
 
-@op("ConvTranspose", check=_check_unit, quantized=True)
+@op("ConvTranspose", check=_check_unit, quantized=True, rows_apart=True)
 def conv_transpose(
     b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, kernel_shape: Sequence[int] = (),
     strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = (), auto_pad: str = "NOTSET",

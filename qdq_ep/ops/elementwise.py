@@ -82,33 +82,33 @@ def _extreme(function: str, b: Builder, *arguments: Tensor) -> Tensor:
 
 
 for _name, _lower in (("Add", add), ("Sub", subtract), ("Mul", multiply)):
-    op(_name, types=_REALS | _INTEGERS, fuses=True)(_lower)
+    op(_name, types=_REALS | _INTEGERS, fuses=True, rows_apart=True)(_lower)
 for _name, _wgsl in (_EXACT | _INEXACT).items():
-    op(_name, types=_REALS, fuses=True)(_function(_wgsl, _name in _EXACT))
+    op(_name, types=_REALS, fuses=True, rows_apart=True)(_function(_wgsl, _name in _EXACT))
 for _name, _wgsl in _COMPARISONS.items():
-    op(_name, types=_COMPARABLE, fuses=True)(functools.partial(compare, _wgsl))
+    op(_name, types=_COMPARABLE, fuses=True, rows_apart=True)(functools.partial(compare, _wgsl))
 for _name, _wgsl in _LOGIC.items():
-    op(_name, types={BOOL}, fuses=True)(functools.partial(_logic, _wgsl))
+    op(_name, types={BOOL}, fuses=True, rows_apart=True)(functools.partial(_logic, _wgsl))
 for _name, _wgsl in (("Max", "maximum"), ("Min", "minimum")):
-    op(_name, types=_REALS | _INTEGERS | dtypes.BYTES, fuses=True)(functools.partial(_extreme, _wgsl))
+    op(_name, types=_REALS | _INTEGERS | dtypes.BYTES, fuses=True, rows_apart=True)(functools.partial(_extreme, _wgsl))
 
 
-@op("IsNaN", types=_REALS, fuses=True)
+@op("IsNaN", types=_REALS, fuses=True, rows_apart=True)
 def is_nan(b: Builder, x: Tensor) -> Tensor:
     return b.apply("elementwise.test_nan", BOOL, x)
 
 
-@op("Sum", fuses=True)
+@op("Sum", fuses=True, rows_apart=True)
 def sum_all(b: Builder, *terms: Tensor) -> Tensor:
     return functools.reduce(functools.partial(add, b), terms)
 
 
-@op("Where", types={BOOL}, fuses=True)
+@op("Where", types={BOOL}, fuses=True, rows_apart=True)
 def where(b: Builder, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return b.apply(_for_type("choose", x), x.dtype, condition, x, y)
 
 
-@op("Clip", types=_REALS, fuses=True)
+@op("Clip", types=_REALS, fuses=True, rows_apart=True)
 def clip(
     b: Builder, x: Tensor, low: Tensor | None = None, high: Tensor | None = None, *, min: float = -np.inf,
     max: float = np.inf,
@@ -118,33 +118,33 @@ def clip(
     return call(b, "clip", x, low, high)
 
 
-@op("LeakyRelu", types=_REALS, fuses=True)
+@op("LeakyRelu", types=_REALS, fuses=True, rows_apart=True)
 def leaky_relu(b: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return call(b, "leaky_relu", x, real(alpha))
 
 
-@op("HardSigmoid", types=_REALS, fuses=True)
+@op("HardSigmoid", types=_REALS, fuses=True, rows_apart=True)
 def hard_sigmoid(b: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return call(b, "hard_sigmoid", x, real(alpha), real(beta), exact=False)
 
 
-@op("BiasGelu", domains=CONTRIB, types=_REALS, fuses=True)
-@op("Gelu", domains=ONNX + CONTRIB, types=_REALS, fuses=True)
+@op("BiasGelu", domains=CONTRIB, types=_REALS, fuses=True, rows_apart=True)
+@op("Gelu", domains=ONNX + CONTRIB, types=_REALS, fuses=True, rows_apart=True)
 def gelu(b: Builder, x: Tensor, bias: Tensor | None = None, *, approximate: str = "none") -> Tensor:
     return call(b, "gelu_tanh" if approximate == "tanh" else "gelu", add(b, x, bias) if bias else x, exact=False)
 
 
-@op("FastGelu", domains=CONTRIB, fuses=True)
+@op("FastGelu", domains=CONTRIB, fuses=True, rows_apart=True)
 def fast_gelu(b: Builder, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(b, x, bias, approximate="tanh")
 
 
-@op("Swish", fuses=True)
+@op("Swish", fuses=True, rows_apart=True)
 def swish(b: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return multiply(b, x, call(b, "sigmoid", multiply(b, x, real(alpha)), exact=False))
 
 
-@op("QuickGelu", domains=CONTRIB, fuses=True)
+@op("QuickGelu", domains=CONTRIB, fuses=True, rows_apart=True)
 def quick_gelu(b: Builder, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(b, x, alpha=alpha)
 
@@ -155,7 +155,7 @@ def _check_power(graph: Graph, node: ir.Node) -> None:
     require(is_simple, f"WGSL's pow is undefined below zero, so the exponent must be a constant among {_POWERS}")
 
 
-@op("Pow", check=_check_power, known={1}, fuses=True)
+@op("Pow", check=_check_power, known={1}, fuses=True, rows_apart=True)
 def power(b: Builder, x: Tensor, exponent: np.ndarray) -> Tensor:
     x = b.reshape(x, (1,) * (exponent.ndim - x.rank) + x.shape)
     if exponent.item() == 0.5:
@@ -173,7 +173,13 @@ def _check_cast(graph: Graph, node: ir.Node) -> None:
     require(target in allowed, f"a Cast from {dtypes.name(source)} to {dtypes.name(target)} has no kernel")
 
 
-@op("Cast", types=dtypes.FLOATS | dtypes.QUANTIZED_INTEGERS | _INTEGERS | {BOOL}, check=_check_cast, fuses=True)
+@op(
+    "Cast",
+    types=dtypes.FLOATS | dtypes.QUANTIZED_INTEGERS | _INTEGERS | {BOOL},
+    check=_check_cast,
+    fuses=True,
+    rows_apart=True,
+)
 def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = DataType(to)
     if dtype == x.dtype:

@@ -1,6 +1,6 @@
 """What convolutions and matrix products share: packed 8-bit weights, the launch, and the way back to real values."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from ..dtypes import FLOAT, INT32
 from ..lower import layout, library
 from ..lower.address import Space, locate
 from ..lower.builder import Builder
-from ..lower.dims import Dim, Shape, Size, bucket, ceil_div, multiple_of
+from ..lower.constants import Known
+from ..lower.dims import Dim, Shape, Size, bucket, ceil_div, multiple_of, round_up
 from ..lower.layout import QUAD
 from ..lower.shader import Shader
 from ..lower.tensor import Buffer, Dequantized, Tensor, View
@@ -43,14 +44,14 @@ class Operand(NamedTuple):
 def to_signed(b: Builder, values: Tensor | None, dtype: DataType) -> Tensor:
     """Codes or a zero point as int32, shifted into the signed range that dot4I8Packed takes."""
     shift = 128 if dtype == DataType.UINT8 else 0
-    known = np.zeros(()) if values is None else b.known(values)
-    if known is not None and known.size == 1:
-        return layout.constant(np.int32(int(known.item()) - shift))
+    known = 0 if values is None else b.scalar(values)
+    if known is not None:
+        return layout.constant(np.int32(int(known) - shift))
     assert values
     return subtract(b, b.apply("elementwise.unchanged_integers", INT32, values), layout.constant(np.int32(shift)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
     """Constant weights in the order that a kernel reads them, with what follows from them for each column."""
 
@@ -80,75 +81,89 @@ def _pad(array: np.ndarray, axis: int, factor: int) -> np.ndarray:
     return np.pad(array, [(0, missing * (a == axis)) for a in range(array.ndim)]) if missing else array
 
 
-def _merge_groups(codes: np.ndarray, zero: np.ndarray, groups: int) -> tuple[np.ndarray, int]:
-    """Join groups, with real zeros between them, until each starts on a whole quad of channels and of columns."""
+def _signed(codes: np.ndarray) -> np.ndarray:
+    return (codes ^ np.uint8(128)).view(np.int8) if codes.dtype == np.uint8 else codes.astype(np.int8, copy=False)
+
+
+def _groups_to_join(columns: int, depth: int, groups: int) -> int:
+    """So many that each joined group starts on a whole quad of channels and of columns."""
+    return next((n for n in (1, 2, 4) if not (groups % n or n * depth % QUAD or n * columns // groups % QUAD)), groups)
+
+
+def _join_groups(codes: np.ndarray, zero: np.ndarray, groups: int, joined: int) -> np.ndarray:
+    """With real zeros between them."""
     columns, taps, depth = codes.shape
-    joined = next(
-        (n for n in (1, 2, 4) if not (groups % n or n * depth % QUAD or n * columns // groups % QUAD)), groups
-    )
-    if joined == 1:
-        return codes, groups
     wide = np.empty((columns, taps, joined, depth), np.int8)
     wide[:] = zero[:, None, None, None]
     wide[np.arange(columns), :, np.arange(columns) // (columns // groups) % joined] = codes
-    return wide.reshape(columns, taps, -1), groups // joined
+    return wide.reshape(columns, taps, -1)
 
 
 def pack_weights(
-    codes: np.ndarray, scale: np.ndarray | None, zero: np.ndarray | None, groups: int = 1, depthwise: bool = False
-) -> Weights:
-    """`codes` is [column][tap][channel]; the parameters have one value, or one for each column."""
-    columns, taps, _ = codes.shape
-    shift = np.uint8(128 if codes.dtype == np.uint8 else 0)
-    codes = (codes ^ shift).view(np.int8) if shift else codes.astype(np.int8, copy=False)
-    zero = np.broadcast_to((np.zeros(1) if zero is None else zero).astype(np.int32).reshape(-1) - int(shift), columns)
+    read: Callable[[], np.ndarray], scale: np.ndarray | None, zero: np.ndarray | None, groups: int = 1,
+    depthwise: bool = False,
+) -> Weights:  # fmt: skip
+    """`read` gives the codes as [column][tap][channel]; the parameters have one value, or one for each column.
+
+    The codes are read here for their sums, and again, to be packed, only when a run uploads them.
+    """
+    codes = read()
+    columns, taps, depth = codes.shape
+    shift = 128 if codes.dtype == np.uint8 else 0
+    codes = _signed(codes)
+    zeros = np.broadcast_to((np.zeros(1) if zero is None else zero).astype(np.int32).reshape(-1) - shift, columns)
     if scale is not None:
         scale = np.broadcast_to(scale.astype(np.float32).reshape(-1), columns)
-        if codes[0].size * 255 * 255 >= 2**31:  # an Integer op wraps around, in onnxruntime too
-            largest = np.abs(codes - zero[:, None, None]).sum((1, 2)).max() * 255
+        if taps * depth * 255 * 255 >= 2**31:  # an Integer op wraps around, in onnxruntime too
+            largest = max(np.abs(column - zero).sum() for column, zero in zip(codes, zeros)) * 255
             require(largest < 2**31, "its sums could overflow int32")
-    sums = (codes.sum((1, 2), np.int64) - codes[0].size * zero.astype(np.int64)).astype(np.int32)
+    sums = (codes.sum((1, 2), np.int64) - taps * depth * zeros.astype(np.int64)).astype(np.int32)
+    joined = 1 if depthwise else _groups_to_join(columns, depth, groups)
+
+    def by_tap() -> np.ndarray:
+        return _pad(_signed(read())[:, :, 0].T, 1, QUAD)
+
+    def by_word() -> np.ndarray:
+        """As [group][word][column]."""
+        filters = _signed(read()) if joined == 1 else _join_groups(_signed(read()), zeros, groups, joined)
+        rows = _pad(_pad(filters, 2, 4).reshape(groups // joined, columns // groups * joined, -1), 2, STEP_BYTES)
+        return _pad(np.ascontiguousarray(rows).view(np.int32), 1, QUAD).transpose(0, 2, 1)
+
     if depthwise:
-        packed = _pad(codes[:, :, 0].T, 1, QUAD)
+        buffer = Buffer(taps * round_up(columns, QUAD), by_tap)
     else:
-        codes, groups = _merge_groups(codes, zero, groups)
-        bytes_ = _pad(_pad(codes, 2, 4).reshape(groups, columns // groups, -1), 2, STEP_BYTES)
-        packed = _pad(np.ascontiguousarray(bytes_).view(np.int32), 1, QUAD).transpose(0, 2, 1)
-    buffer = layout.constant(packed).buffer
-    assert buffer
-    return Weights(buffer, groups, taps, codes.shape[2], scale, sums, layout.constant(zero) if zero.any() else None)
+        column_bytes = round_up(taps * round_up(depth * joined, 4), STEP_BYTES)
+        buffer = Buffer(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_word)
+    zero_view = layout.constant(zeros) if zeros.any() else None
+    return Weights(buffer, groups // joined, taps, depth * joined, scale, sums, zero_view)
+
+
+def _column_terms(
+    weights: Weights, shape: tuple[int, ...], zero: int | None, scale: float | None, bias: Known | None
+) -> list[View]:
+    """Offsets, then scales and biases, with what is known of the left operand and the bias folded in."""
+    offsets = weights.sums * np.int32(-1 if zero is None else -zero)
+    biases = np.zeros(weights.columns, np.float32)
+    if bias:
+        (offsets if bias.dtype == INT32 else biases)[:] += bias.read().reshape(-1)
+    if weights.scale is None:
+        return layout.constants(offsets.reshape(shape))
+    scales = weights.scale * np.float32(1 if scale is None else scale)
+    return layout.constants(*(terms.reshape(shape) for terms in (offsets, scales, biases)))
 
 
 def real_values(b: Builder, sums: Tensor, axis: int, left: Operand, weights: Weights, bias: Tensor | None) -> Tensor:
     """From a kernel's sums of `code * (weight - its zero point)` to the op's result. `axis` holds the columns."""
     shape = (weights.columns, *[1] * (sums.rank - 1 - axis))
     zero = to_signed(b, left.zero, left.codes.dtype)
-    known_zero, known_scale = (
-        v.item() if v is not None and v.size == 1 else None for v in map(b.known, (zero, left.scale))
-    )
-    known_bias = b.known(bias)
-    if (
-        known_bias is not None
-        and known_bias.size > 1
-        and known_bias.shape[-len(shape) :] != (known_bias.size, *shape[1:])
-    ):
+    known_zero, known_scale, known_bias = b.scalar(zero), b.scalar(left.scale), b.known(bias)
+    if known_bias and known_bias.size != 1 and known_bias.shape[-len(shape) :] != (known_bias.size, *shape[1:]):
         known_bias = None
 
     is_integer_bias = bias is not None and bias.dtype == INT32
     # A known integer bias joins the offsets, unless they are yet to be multiplied by the zero point.
     known_bias = None if is_integer_bias and known_zero is None else known_bias
-
-    def fold() -> list[View]:
-        offsets = weights.sums * np.int32(-1 if known_zero is None else -known_zero)
-        biases = np.zeros(weights.columns, np.float32)
-        if known_bias is not None:
-            (offsets if is_integer_bias else biases)[:] += known_bias.reshape(-1)
-        if weights.scale is None:
-            return layout.constants(offsets.reshape(shape))
-        scale = weights.scale * np.float32(1 if known_scale is None else known_scale)
-        return layout.constants(*(terms.reshape(shape) for terms in (offsets, scale, biases)))
-
-    offsets, *terms = b.remember("terms", fold)
+    offsets, *terms = b.remember(_column_terms, weights, shape, known_zero, known_scale, known_bias)
     exact = b.apply("lib.offset_sums", INT32, sums, multiply(b, offsets, zero) if known_zero is None else offsets)
     if left.scale is None:
         return exact
@@ -243,4 +258,4 @@ def is_wide(source: View, axis: int, weights: Weights) -> bool:
 
 def extra_bindings(b: Builder, weights: Weights, zero: Tensor) -> int:
     """Those that a packed product needs for its zero points."""
-    return (weights.zero is not None) + (b.known(zero) is None)
+    return (weights.zero is not None) + (not b.is_constant(zero))

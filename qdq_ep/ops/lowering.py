@@ -14,13 +14,14 @@ from ..graph.graph import Evaluate, Graph, attributes, is_op
 from ..graph.partition import Island
 from ..lower import layout
 from ..lower.builder import Builder
+from ..lower.constants import Memory
 from ..lower.dims import Dim, Shape, Size
 from ..lower.program import Limits, Output, Program
 from ..lower.tensor import Dequantized, Tensor, View
 from . import shapes, tables
 from .claims import has_kernel
 from .movement import has_symbols
-from .registry import OPS
+from .registry import OPS, require
 from .traced import Traced, batched_inputs
 
 _REARRANGING = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
@@ -40,7 +41,7 @@ class Lowering:
         self.hoisted = self._hoisted_quantizers() if fuse else {}
         self.fuse = fuse
         self.reads_values = False  # whether a trace has depended on an input's values, and not only on its shape
-        self.memory: dict[Hashable, Any] = {}
+        self.memory: Memory = {}
 
     def reads(self, node: ir.Node) -> Sequence[ir.Value]:
         return [self.tables[node].root] if node in self.tables else self.graph.reads[node]
@@ -95,7 +96,7 @@ class Lowering:
         for node in self.nodes:
             if not is_op(node, "QuantizeLinear") or node in self.tables or node in self.shape_nodes:
                 continue
-            parameters = [graph.constant(value) for value in node.inputs[1:] if value]
+            parameters = [graph.stored(value) for value in node.inputs[1:] if value]
             if all(array is not None and array.size == 1 for array in parameters):
                 first = node
                 while earlier := rearranger_before(first):
@@ -118,6 +119,7 @@ class _Trace:
         self._b = builder
         self._values: dict[ir.Value, Tensor | np.ndarray] = {}
         self._on_host: set[ir.Node] = set()
+        self._rows_apart = True
         self._done_early = set(lowering.hoisted.values())
 
     def _declare_inputs(self) -> dict[str, Shape]:
@@ -164,6 +166,7 @@ class _Trace:
         tensors = {value: tensor.current for value, tensor in self._values.items() if isinstance(tensor, Tensor)}
         sizes = {value: tensor.shape for value, tensor in tensors.items()}
         program = Program(b.symbols, b.dispatches, outputs, b.status, lowering.limits)
+        may_cut = self._rows_apart and not b.pinned
         return Traced(
             program=program,
             shapes=declared,
@@ -174,10 +177,10 @@ class _Trace:
                 for v, tensor in tensors.items()
                 if isinstance(tensor, View) and tensor.is_plain and tensor.dtype == v.dtype
             },
-            dequantized={value for value, tensor in self._values.items() if isinstance(tensor, Dequantized)},
+            taken_apart={v for v in tensors if isinstance(self._values[v], Dequantized) or b.is_constant(tensors[v])},
             static={value: [None if isinstance(n, Dim) else n for n in shape] for value, shape in sizes.items()},
             on_host=self._on_host,
-            batched=frozenset() if b.pinned else batched_inputs(self._graph, lowering.island, sizes),
+            batched=batched_inputs(self._graph, lowering.island, sizes) if may_cut else frozenset(),
             oversize=b.oversize or program.oversize,
         )
 
@@ -214,12 +217,15 @@ class _Trace:
         for index in range(len(inputs), len(node.inputs)):
             value = node.inputs[index]
             inputs.append(value and (self._array(value) if index in found.known else self._tensor(value)))
+            if value and index in found.known and index not in found.sizing and has_symbols(inputs[-1]):
+                b.symbols.entangle(*inputs[-1].flat)
+        self._rows_apart &= found.rows_apart
         return found.lower(b, *inputs, **self._lowering.attributes[node])
 
     def _on_the_host(self, node: ir.Node) -> np.ndarray | list[np.ndarray] | None:
         """None for a node that is better left to a kernel: one whose result grows with a symbolic size."""
         given = self._lowering.attributes[node]
-        operands = [self._values.get(value, self._graph.constant(value)) if value else None for value in node.inputs]
+        operands = [self._found(value) if value else None for value in node.inputs]
         if is_op(node, "Shape", "Size"):
             assert operands[0] is not None
             return shapes.measure(node, operands[0].shape, given)
@@ -237,9 +243,12 @@ class _Trace:
         inputs = {value: self._concrete(value) for value in self._graph.boundary([node])}
         return self._lowering.evaluate([node], inputs, node.outputs)
 
+    def _found(self, value: ir.Value) -> Tensor | np.ndarray | None:
+        return self._values[value] if value in self._values else self._graph.constant(value)
+
     def _array(self, value: ir.Value) -> np.ndarray:
         """A value on the host, its symbols intact."""
-        found = self._values.get(value, self._graph.constant(value))
+        found = self._found(value)
         if isinstance(found, np.ndarray):
             return found
         producer = value.producer()
@@ -250,7 +259,7 @@ class _Trace:
         known = self._b.known(found, pin_inputs=True)
         if known is None:
             raise Declined(f"{value.name!r} is computed on the GPU, but is needed to plan the kernel")
-        return np.broadcast_to(known, tuple(map(int, found.shape)))
+        return np.broadcast_to(known.read(), tuple(map(int, found.shape)))
 
     def _concrete(self, value: ir.Value) -> np.ndarray:
         array = self._array(value)
@@ -261,21 +270,23 @@ class _Trace:
             else array
         )
 
+    def _constant(self, value: ir.Value) -> View:
+        graph = self._graph  # the view outlives this trace, and must not keep it
+        assert value.dtype and value.shape is not None
+        return layout.deferred(value.dtype, value.shape.numpy(), lambda: np.asarray(graph.constant(value)))
+
     def _tensor(self, value: ir.Value) -> Tensor:
         found = self._values.get(value)
         if isinstance(found, Tensor):
             return found
         if found is None:
             if value not in self._lowering.memory:
-                self._lowering.memory[value] = layout.constant(self._array(value))
+                self._lowering.memory[value] = self._constant(value)
             return self._lowering.memory[value]
         if found.dtype == object and found.size == 1:
             assert value.dtype
-            self._b.symbols.entangle(found.item())
-            return replace(
-                layout.integer(found.item()), dtype=value.dtype, shape=found.shape, strides=(0,) * found.ndim
-            )
-        view = layout.constant(self._concrete(value))
-        assert view.buffer
-        view.buffer.follows_shapes = True
-        return view
+            size = found.item()
+            require(-(2**31) <= size < 2**31, dtypes.BEYOND_INT32)
+            self._b.symbols.entangle(size)
+            return replace(layout.integer(size), dtype=value.dtype, shape=found.shape, strides=(0,) * found.ndim)
+        return layout.constant(self._concrete(value))

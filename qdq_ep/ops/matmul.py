@@ -1,7 +1,5 @@
 """MatMul and Gemm: in int32 where both operands are 8-bit codes, else in float with any dequantizing inlined."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -12,6 +10,7 @@ from ..graph.graph import Graph, attributes, input_at
 from ..lower import layout
 from ..lower.address import Space
 from ..lower.builder import Builder
+from ..lower.constants import Known
 from ..lower.dims import Shape, ceil_div, multiple_of, product, same
 from ..lower.layout import QUAD
 from ..lower.rearrange import broadcast_shape
@@ -48,14 +47,18 @@ def _result_shape(left: Tensor, right: Tensor) -> Shape:
     return (*broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
 
 
-def _pack(b: Builder, right: Operand) -> Weights | None:
-    """None unless it is one constant matrix, with at most a scale and zero point for each column."""
-    if right.codes.rank != 2 or any(b.known(tensor) is None for tensor in (right.codes, *right.parameters)):
+def _pack(codes: Known, scale: Known | None, zero: Known | None, shape: tuple[int, ...]) -> Weights:
+    scales, zeros = (parameter.read() if parameter else None for parameter in (scale, zero))
+    return gemm.pack_weights(lambda: np.broadcast_to(codes.read(), shape).T[:, None, :], scales, zeros)
+
+
+def _packed(b: Builder, right: Operand) -> Weights | None:
+    """None unless it is one constant matrix of a fixed size, with at most a scale and zero point for each column."""
+    shape = right.codes.shape
+    is_fixed = len(shape) == 2 and all(isinstance(size, int) and size > 0 for size in shape)
+    if not is_fixed or not all(b.is_constant(tensor) for tensor in (right.codes, *right.parameters)):
         return None
-    codes, scale, zero = map(b.known, right)
-    assert codes is not None
-    matrix = np.broadcast_to(codes, tuple(map(int, right.codes.shape)))
-    return gemm.pack_weights(matrix.T[:, None, :], scale, zero) if matrix.size else None
+    return b.remember(_pack, *map(b.known, right), shape)
 
 
 def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias: Tensor | None) -> Tensor:
@@ -75,7 +78,7 @@ def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias:
 def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, ...] = ()) -> Tensor:
     """With `zeros`, the operands are signed codes and these are their zero points."""
     batch, depth, axis = shape[:-2], left.shape[-1], len(shape) - 1
-    is_weight_only = any(isinstance(part, Dequantized) and b.known(part.codes) is not None for part in walk(right))
+    is_weight_only = any(isinstance(part, Dequantized) and b.is_constant(part.codes) for part in walk(right))
     # One matrix on the right: the batch is only more rows.
     batches, rows = (1, product(shape[:-1])) if right.rank == 2 else (product(batch), shape[-2])
     left = expand(b, left, (*batch, *left.shape[-2:]))
@@ -122,7 +125,7 @@ def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | No
         Operand(operand.codes, _first_along(b, operand.scale, axis), _first_along(b, operand.zero, axis))
         for operand, axis in ((left, -1), (right, -2))
     )
-    if weights := b.remember("weights", lambda: _pack(b, right)):
+    if weights := _packed(b, right):
         return _by_weights(b, left, weights, shape, bias)
     if left.scale and left.codes.shape[-1] * 255 * 255 >= 2**31:
         return None
@@ -159,12 +162,12 @@ def without_added_axes(b: Builder, result: Tensor, left: Tensor, right: Tensor) 
     return b.reshape(result, (*batch, *[rows] * (left.rank > 1), *[columns] * (right.rank > 1)))
 
 
-@op("MatMul")
+@op("MatMul", rows_apart=True)
 def matmul(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return without_added_axes(b, _product(b, *as_matrices(b, left, right), bias), left, right)
 
 
-@op("Gemm")
+@op("Gemm", rows_apart=True)
 def general_matmul(
     b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0,
     transA: int = 0, transB: int = 0,
@@ -196,24 +199,27 @@ def unpack_last_axis(packed: np.ndarray, bits: int, length: int) -> np.ndarray:
     return values.reshape(*packed.shape[:-1], -1)[..., :length]
 
 
-@op("MatMulNBits", domains=CONTRIB, check=_check_n_bits, known={1, 2, 3}, quantized=True)
+def _blocked_matrix(packed: Known, scales: Known, zeros: Known | None, K: int, N: int, bits: int) -> list[View]:
+    """The codes, scales and zero points of MatMulNBits, as DequantizeLinear takes them."""
+    dtype, blocks = DataType[f"UINT{bits}"], scales.size // N
+
+    def unpacked(rows: Known, length: int) -> View:
+        return layout.deferred(dtype, (length, N), lambda: unpack_last_axis(rows.read().reshape(N, -1), bits, length).T)
+
+    scale = layout.deferred(scales.dtype, (blocks, N), lambda: scales.read().reshape(N, blocks).T)
+    middle = layout.broadcast(layout.constant(np.array(1 << (bits - 1), dtype.numpy())), scale.shape)
+    return [unpacked(packed, K), scale, unpacked(zeros, blocks) if zeros else middle]
+
+
+@op("MatMulNBits", domains=CONTRIB, check=_check_n_bits, quantized=True, rows_apart=True)
 def matmul_n_bits(
-    b: Builder, left: Tensor, packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None = None,
-    order: None = None, bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4,
-    accuracy_level: int = 0,
+    b: Builder, left: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, order: None = None,
+    bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
 ) -> Tensor:  # fmt: skip
-    blocks = -(-K // block_size)
-    require(
-        packed.size * 8 == N * blocks * block_size * bits and scales.size == N * blocks,
-        "its weights do not match K and N",
-    )
-
-    def as_blocked_matrix() -> list[View]:
-        codes = unpack_last_axis(packed.reshape(N, -1), bits, K)
-        middle = np.array(1 << (bits - 1), codes.dtype)
-        zero = middle if zeros is None else unpack_last_axis(zeros.reshape(N, -1), bits, blocks)
-        return [layout.constant(array.T) for array in (codes, scales.reshape(N, blocks), zero)]
-
-    codes, scale, zero = b.remember("matrix", as_blocked_matrix)
-    zero = replace(zero, shape=scale.shape, strides=(0, 0)) if zeros is None else zero
+    require(min(K, N, block_size) > 0, "K, N or block_size is not positive")
+    blocks = ceil_div(K, block_size)
+    counts = [(packed, blocks * block_size * bits // 8), (scales, blocks), (zeros, ceil_div(blocks * bits, 8))]
+    require(all(not x or product(x.shape) == N * count for x, count in counts), "its weights do not match K and N")
+    require(not bias or bias.shape == (N,), "its bias does not match N")
+    codes, scale, zero = b.remember(_blocked_matrix, *map(b.known, (packed, scales, zeros)), K, N, bits)
     return matmul(b, left, dequantize(b, codes, scale, zero, axis=0, block_size=block_size), bias)

@@ -32,12 +32,12 @@ def _with(shape: Shape, axis: int, *replacement: Size) -> Shape:
     return (*shape[:axis], *replacement, *shape[axis + 1 :])
 
 
-@op("Identity", types=MOVABLE)
+@op("Identity", types=MOVABLE, rows_apart=True)
 def identity(b: Builder, x: Tensor) -> Tensor:
     return x
 
 
-@op("Reshape", types=MOVABLE, known={1})
+@op("Reshape", types=MOVABLE, known={1}, rows_apart=True, sizing={1})
 def reshape(b: Builder, x: Tensor, target: np.ndarray, *, allowzero: int = 0) -> Tensor:
     shape = sizes(target)
     for axis, size in enumerate(shape):
@@ -53,13 +53,13 @@ def reshape(b: Builder, x: Tensor, target: np.ndarray, *, allowzero: int = 0) ->
     return b.reshape(x, tuple(shape))
 
 
-@op("Flatten", types=MOVABLE)
+@op("Flatten", types=MOVABLE, rows_apart=True)
 def flatten(b: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
     require(-x.rank <= axis <= x.rank, f"axis {axis} is outside rank {x.rank}")
     return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-@op("Squeeze", types=MOVABLE, known={1})
+@op("Squeeze", types=MOVABLE, known={1}, rows_apart=True)
 def squeeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     chosen = {normalize_axis(axis, x.rank) for axis in sizes(axes if listed is None else listed)}
     chosen = chosen or {axis for axis, size in enumerate(x.shape) if size == 1}
@@ -67,7 +67,7 @@ def squeeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Se
     return b.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in chosen))
 
 
-@op("Unsqueeze", types=MOVABLE, known={1})
+@op("Unsqueeze", types=MOVABLE, known={1}, rows_apart=True)
 def unsqueeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     added = sizes(axes if listed is None else listed)
     rank = x.rank + len(added)
@@ -76,7 +76,7 @@ def unsqueeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: 
     return b.reshape(x, tuple(1 if axis in chosen else next(rest) for axis in range(rank)))
 
 
-@op("Transpose", types=MOVABLE)
+@op("Transpose", types=MOVABLE, rows_apart=True)
 def transpose(b: Builder, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
     order = tuple(perm or reversed(range(x.rank)))
     require(sorted(order) == list(range(x.rank)), "perm is not a permutation of the axes")
@@ -91,13 +91,13 @@ def expand(b: Builder, x: Tensor, shape: Shape) -> Tensor:
     return x if same_shape(x.shape, shape) else b.move(x, shape, lambda view: layout.broadcast(view, shape))
 
 
-@op("Expand", types=MOVABLE, known={1})
+@op("Expand", types=MOVABLE, known={1}, rows_apart=True, sizing={1})
 def expand_op(b: Builder, x: Tensor, shape: np.ndarray) -> Tensor:
     require(all(size >= 0 for size in sizes(shape)), "its shape is negative")
     return expand(b, x, tuple(sizes(shape)))
 
 
-@op("ConstantOfShape", types={INT64}, known={0})
+@op("ConstantOfShape", types={INT64}, known={0}, rows_apart=True, sizing={0})
 def constant_of_shape(b: Builder, shape: np.ndarray, *, value: np.ndarray | None = None) -> Tensor:
     return expand_op(b, layout.constant(np.float32(0) if value is None else value.reshape(())), shape)
 
@@ -105,31 +105,31 @@ def constant_of_shape(b: Builder, shape: np.ndarray, *, value: np.ndarray | None
 @op("Range", types={INT32, INT64}, known={0, 1, 2})
 def arange(b: Builder, start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, result_type: ir.DataType) -> Tensor:
     first, last, step = start.item(), limit.item(), int(delta.item())
-    require(step and all(-(2**31) < bound < 2**31 for bound in (first, last)), "it does not count in 32 bits")
+    require(step and all(-(2**31) < n < 2**31 for n in (first, last, step)), "it does not count in 32 bits")
     count = max(ceil_div(last - first, step) if step > 0 else ceil_div(first - last, -step), 0)
-    b.symbols.entangle(first, last)
     return replace(layout.coordinate((count,), 0, first, step), dtype=result_type)
 
 
-def window(b: Builder, x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
+def window(b: Builder, x: Tensor, axis: int, start: Size, size: Size, step: int = 1, overhangs: bool = False) -> Tensor:
     if same(start, 0) and same(size, x.shape[axis]) and step == 1:
         return x
     b.symbols.entangle(start, size, x.shape[axis])
-    return b.move(x, _with(x.shape, axis, size), lambda view: layout.window(view, axis, start, size, step))
+    return b.move(x, _with(x.shape, axis, size), lambda view: layout.window(view, axis, start, size, step, overhangs))
 
 
 def slice_bounds(length: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
-    """The first index and the count."""
+    """The first index and the count, clamped as onnxruntime clamps them."""
     require(step, "its step is zero")
+    runs_to_the_start = step < 0 and end in dtypes.OPEN_ENDS
     start, end = (bound + length if bound < 0 else bound for bound in (start, end))
     if step > 0:
         start, end = (min(length, max(0, bound)) for bound in (start, end))
         return start, max(ceil_div(end - start, step), 0)
-    start, end = min(length - 1, max(0, start)), min(length - 1, max(-1, end))
+    start, end = min(length - 1, max(0, start)), -1 if runs_to_the_start else min(length - 1, max(-1, end))
     return start, max(ceil_div(start - end, -step), 0)
 
 
-@op("Slice", types=MOVABLE, known={1, 2, 3, 4}, since=10)
+@op("Slice", types=MOVABLE, known={1, 2, 3, 4}, since=10, rows_apart=True)
 def slice_op(
     b: Builder, x: Tensor, starts: np.ndarray, ends: np.ndarray, axes: np.ndarray | None = None,
     steps: np.ndarray | None = None,
@@ -138,13 +138,12 @@ def slice_op(
     strides = [1] * starts.size if steps is None else [int(step) for step in sizes(steps)]
     require(starts.size == ends.size == len(set(chosen)) == len(strides), "its bounds differ in length")
     for axis, start, end, step in zip(chosen, sizes(starts), sizes(ends), strides):
-        require(step > 0 or end < 2**31 - 1, "onnxruntime reads this end as 'to the start', and onnx does not")
         first, count = slice_bounds(x.shape[axis], start, end, step)
-        x = window(b, x, axis, first, count, 1 if same(count, 1) else step)
+        x = window(b, x, axis, first, count, 1 if same(count, 1) or abs(step) >= 2**31 else step)
     return x
 
 
-@op("Split", types=MOVABLE, known={1})
+@op("Split", types=MOVABLE, known={1}, rows_apart=True)
 def split_op(
     b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axis: int = 0, split: Sequence[int] = (),
     num_outputs: int = 0, result_count: int,
@@ -165,7 +164,7 @@ def _is_before(b: Builder, shape: Shape, axis: int, limit: Size) -> Tensor:
     return compare("less", b, layout.coordinate(line, axis), layout.integer(limit))
 
 
-@op("Concat", types=_WHOLE_BYTES)
+@op("Concat", types=_WHOLE_BYTES, rows_apart=True)
 def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, parts[0].rank)
     others = _with(parts[0].shape, axis)
@@ -186,7 +185,10 @@ def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
         left, right = b.settle(left), b.settle(right)
         boundary, total = left.shape[axis], left.shape[axis] + right.shape[axis]
         is_left = _is_before(b, _with(shape, axis, total), axis, boundary)
-        return where(b, is_left, window(b, left, axis, 0, total), window(b, right, axis, -boundary, total))
+        spread = (
+            window(b, part, axis, start, total, overhangs=True) for part, start in ((left, 0), (right, -boundary))
+        )
+        return where(b, is_left, *spread)
 
     return functools.reduce(join, parts)
 
@@ -208,15 +210,16 @@ def pick(b: Builder, x: Tensor, index: Tensor, axis: int) -> Tensor:
     return b.move(x, shape, movement)
 
 
-@op("Gather", types=MOVABLE)
+@op("Gather", types=MOVABLE, rows_apart=True)
 def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     length = x.shape[axis]
-    known = b.known(indices) if layout.is_single(indices) else None
-    if known is not None:
-        require(-length <= (index := int(known.item())) < length, "its index is out of range")
+    index = b.scalar(indices) if layout.is_single(indices) else None
+    if index is not None:
+        require(-length <= index < length, "its index is out of range")
         line = window(b, x, axis, index + length if index < 0 else index, 1)
         return b.reshape(line, _with(x.shape, axis, *indices.shape))
+    require(length > 0, "it gathers from nothing")
     checked = b.apply("elementwise.checked_index", INT32, b.operand(indices, 1), layout.integer(length), checked=True)
     return pick(b, x, checked, axis)
 
@@ -225,7 +228,7 @@ def _check_pad(graph: Graph, node: ir.Node) -> None:
     require(attributes(node).get("mode", "constant") in ("constant", "reflect", "edge", "wrap"), "its mode is unknown")
 
 
-@op("Pad", types=_WHOLE_BYTES, check=_check_pad, known={1, 3})
+@op("Pad", types=_WHOLE_BYTES, check=_check_pad, known={1, 3}, rows_apart=True)
 def pad(
     b: Builder, x: Tensor, listed: np.ndarray | None = None, fill: Tensor | None = None, axes: np.ndarray | None = None,
     *, mode: str = "constant", pads: Sequence[int] = (), value: float = 0.0,
@@ -241,7 +244,7 @@ def pad(
         length = x.shape[axis]
         require(length + min(before, 0) + min(after, 0) > 0, "it leaves nothing of its input")
         if mode == "constant":
-            x = window(b, x, axis, -before, before + length + after)
+            x = window(b, x, axis, -before, before + length + after, overhangs=max(before, after) > 0)
             edges += [(axis, before, True), (axis, before + length, False)]
             continue
         require(min(before, after) >= 0 and (mode == "edge" or max(before, after) < length), "it pads past its input")
@@ -253,7 +256,7 @@ def pad(
     return x
 
 
-@op("DepthToSpace", types=MOVABLE)
+@op("DepthToSpace", types=MOVABLE, rows_apart=True)
 def depth_to_space(b: Builder, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require(x.rank == 4 and blocksize > 0 and x.shape[1] % blocksize**2 == 0, "its channels do not fill the blocks")
     batch, channels, height, width = x.shape[0], x.shape[1] // blocksize**2, *x.shape[2:]

@@ -1,5 +1,7 @@
 """BatchNormalization, and the normalizations that reduce each row."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 
@@ -8,8 +10,9 @@ from ..dtypes import FLOAT
 from ..graph.graph import Graph, attributes
 from ..lower import layout
 from ..lower.builder import Builder
+from ..lower.constants import Known
 from ..lower.dims import Shape, product
-from ..lower.tensor import Tensor
+from ..lower.tensor import Tensor, View
 from .elementwise import add, call, divide, multiply, real, subtract
 from .quantize import narrow
 from .reduce import row_mean
@@ -21,29 +24,27 @@ def _check_inference(graph: Graph, node: ir.Node) -> None:
     require(not is_training, "training mode has no kernel")
 
 
+def _fold(parameters: tuple[Known, ...], shapes: tuple[tuple[int, ...], ...], epsilon: float) -> list[View]:
+    scale, bias, mean, variance = (np.broadcast_to(p.read(), s).astype(np.float32) for p, s in zip(parameters, shapes))
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt((variance + np.float32(epsilon)).astype(np.float64))
+        return layout.constants(mean, gain.astype(np.float32), bias)
+
+
 def _normalize(b: Builder, x: Tensor, parameters: tuple[Tensor, ...], shape: Shape, epsilon: float) -> Tensor:
     """`shape` is the one in which the parameters broadcast against x."""
     require(all(product(p.shape) == product(shape) for p in parameters), "the statistics do not match the channels")
-    known = [values for values in map(b.known, parameters) if values is not None]
-    if len(known) == len(parameters):
-
-        def fold() -> list:
-            scale, bias, mean, variance = (
-                np.broadcast_to(values, tuple(map(int, p.shape))).astype(np.float32)
-                for values, p in zip(known, parameters)
-            )
-            with np.errstate(all="ignore"):
-                gain = scale / np.sqrt((variance + np.float32(epsilon)).astype(np.float64))
-                return layout.constants(mean, gain.astype(np.float32), bias)
-
-        mean, gain, bias = (b.reshape(view, shape) for view in b.remember("statistics", fold))
+    if all(map(b.is_constant, parameters)):
+        shapes = tuple(tuple(map(int, parameter.shape)) for parameter in parameters)
+        folded = b.remember(_fold, tuple(map(b.known, parameters)), shapes, epsilon)
+        mean, gain, bias = (b.reshape(view, shape) for view in folded)
     else:
         scale, bias, mean, variance = (b.reshape(parameter, shape) for parameter in parameters)
         gain = b.apply("batch_normalization.normalization_gain", FLOAT, scale, variance, real(epsilon), exact=False)
     return narrow(b, b.apply("batch_normalization.batch_normalize", FLOAT, x, mean, gain, bias, exact=False), x.dtype)
 
 
-@op("BatchNormalization", types=dtypes.FLOATS, check=_check_inference, quantized=True, fuses=True)
+@op("BatchNormalization", types=dtypes.FLOATS, check=_check_inference, quantized=True, fuses=True, rows_apart=True)
 def batch_normalization(
     b: Builder, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, spatial: int = 1, momentum: float = 0.9,
     training_mode: int = 0,
@@ -55,7 +56,7 @@ def batch_normalization(
 
 @op(
     "BatchNormalization", domains=["com.ms.internal.nhwc"], types=dtypes.FLOATS, check=_check_inference, quantized=True,
-    fuses=True,
+    fuses=True, rows_apart=True,
 )  # fmt: skip
 def batch_normalization_channels_last(
     b: Builder, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, spatial: int = 1, momentum: float = 0.9,
@@ -69,11 +70,10 @@ def _as_rows(b: Builder, x: Tensor, axis: int) -> Tensor:
     return b.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
 
 
-@op("Softmax", fuses=True)
-def softmax(b: Builder, x: Tensor, *, axis: int | None = None, logarithm: bool = False, opset: int = 0) -> Tensor:
-    is_single_axis = (opset or b.opset) >= 13
-    axis = normalize_axis((-1 if is_single_axis else 1) if axis is None else axis, x.rank)
-    rows = x if is_single_axis else _as_rows(b, x, axis)
+def softmax_along(b: Builder, x: Tensor, axis: int, merged: bool, logarithm: bool = False) -> Tensor:
+    """With `merged`, along all the axes from `axis` on."""
+    axis = normalize_axis(axis, x.rank)
+    rows = _as_rows(b, x, axis) if merged else x
     shifted = subtract(b, rows, b.reduce_rows("max", rows, axis))
     weights = call(b, "exponential", shifted, exact=False)
     total = b.reduce_rows("sum", weights, axis)
@@ -82,12 +82,16 @@ def softmax(b: Builder, x: Tensor, *, axis: int | None = None, logarithm: bool =
     return b.reshape(divide(b, weights, total), x.shape)
 
 
-@op("LogSoftmax", fuses=True)
-def log_softmax(b: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
-    return softmax(b, x, axis=axis, logarithm=True)
+def _softmax(logarithm: bool, b: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
+    is_old = b.opset < 13
+    return softmax_along(b, x, (1 if is_old else -1) if axis is None else axis, is_old, logarithm)
 
 
-@op("LayerNormalization", check=only_first_output, fuses=True)
+for _name, _logarithm in (("Softmax", False), ("LogSoftmax", True)):
+    op(_name, fuses=True, rows_apart=True)(functools.partial(_softmax, _logarithm))
+
+
+@op("LayerNormalization", check=only_first_output, fuses=True, rows_apart=True)
 def layer_normalization(
     b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: int = 1,

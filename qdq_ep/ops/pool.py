@@ -1,5 +1,6 @@
 """MaxPool and AveragePool."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -30,6 +31,10 @@ def _pool(b: Builder, kind: str, x: Tensor, window: Window, count_padding: bool 
     require(
         all(pad < size for pad, size in zip(window.before + window.after, window.kernel * 2)), "it pads past its window"
     )
+    steps_over = (
+        before > 0 and length < step for length, before, step in zip(window.input, window.before, window.dilations)
+    )
+    require(not any(steps_over), "its dilated window can lie wholly in the padding")
     source = b.operand(x)
     rows, quads = x.shape[0] * product(window.output), ceil_div(x.shape[1], QUAD)
     padded = [length + before + after for length, before, after in zip(window.input, window.before, window.after)]
@@ -50,21 +55,21 @@ def _pool(b: Builder, kind: str, x: Tensor, window: Window, count_padding: bool 
     return b.anchor(x.dtype, result_shape(x, x.shape[1], window), 1, emit, exact=kind == "max")
 
 
-@op("MaxPool", types=dtypes.BYTES | {FLOAT}, check=_check)
+@op("MaxPool", types=dtypes.BYTES | {FLOAT}, check=_check, rows_apart=True)
 def max_pool(
     b: Builder, x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (),
     pads: Sequence[int] = (), auto_pad: str = "NOTSET", ceil_mode: int = 0, storage_order: int = 0,
 ) -> Tensor:  # fmt: skip
     window = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if isinstance(x, Dequantized) and is_per_tensor(x) and x.codes.dtype in dtypes.BYTES:
-        scale = b.known(x.scale)
-        if scale is not None and scale.item() > 0:  # dequantizing then keeps the order
+        scale = b.scalar(x.scale)
+        if scale is not None and 0 < scale < math.inf:  # dequantizing then keeps the order
             codes = _pool(b, "max", x.codes, window)
             return replace(x, shape=codes.shape, arguments=(codes, *x.arguments[1:]), memory=None)
     return _pool(b, "max", x, window)
 
 
-@op("AveragePool", check=_check)
+@op("AveragePool", check=_check, rows_apart=True)
 def average_pool(
     b: Builder, x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (),
     pads: Sequence[int] = (), auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,

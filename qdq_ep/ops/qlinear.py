@@ -15,7 +15,7 @@ from . import elementwise, movement
 from .conv import check_weights, convolve
 from .gemm import Operand
 from .matmul import as_matrices, integer_product, without_added_axes
-from .normalization import softmax
+from .normalization import softmax_along
 from .pool import average_pool
 from .quantize import dequantize, dynamic_quantize, quantize
 from .reduce import global_pool
@@ -39,7 +39,7 @@ def _convolution_operands(b: Builder, x: Operand, w: Operand) -> tuple[Operand, 
     return Operand(x.codes, x_scale, x_zero), Operand(w.codes, w_scale, w_zero)
 
 
-@op("QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve)
+@op("QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve, rows_apart=True)
 def qlinear_conv(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
     zero: Tensor, bias: Tensor | None = None, **attributes: Any,
@@ -48,7 +48,7 @@ def qlinear_conv(
     return quantize(b, convolve(b, *operands, bias, **attributes), scale, zero)
 
 
-@op("ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve)
+@op("ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve, rows_apart=True)
 def conv_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
@@ -76,44 +76,70 @@ def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = No
     return without_added_axes(b, result, left.codes, right.codes)
 
 
-@op("MatMulInteger", types=BYTES, quantized=True)
+@op("MatMulInteger", types=BYTES, quantized=True, rows_apart=True)
 def matmul_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
     return _product(b, Operand(x, None, x_zero), Operand(w, None, w_zero))
 
 
-@op("MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, quantized=True)
+def _is_scalar(scale: Tensor) -> bool:
+    return scale.rank <= 1 and product(scale.shape) == 1
+
+
+def _scaled_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
+    """onnxruntime applies a scale of any but the usual shapes to the finished result, bias and all."""
+    assert left.scale and right.scale
+    require(left.scale.dtype == FLOAT, "its scales are not float32")
+    ranks = left.codes.rank, right.codes.rank
+    require(max(left.scale.rank, right.scale.rank) <= max(1, min(ranks)), "its scales have more axes than its operands")
+    require(not bias or (_is_scalar(left.scale) and right.scale.rank <= 1), "onnxruntime would scale its bias too")
+    require(not bias or (ranks[1] > 1 and bias.shape == right.codes.shape[-1:]), "its bias does not match its columns")
+    return _product(b, left, right, bias)
+
+
+@op("MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, quantized=True, rows_apart=True)
 def matmul_integer_to_float(
     b: Builder, x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, x_zero: Tensor | None = None,
     w_zero: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    require(x_scale.dtype == FLOAT, "its scales are not float32")
-    return _product(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero), bias)
+    """The fusion that makes this op cannot tell its scales apart, so their shapes decide which is which."""
+    if _is_scalar(x_scale):
+        is_swapped = w_scale.rank > 1 and w_scale.shape[-2] != 1
+    else:
+        is_swapped = x_scale.rank == 1 or x_scale.shape[-1] != 1
+    x_scale, w_scale = (w_scale, x_scale) if is_swapped else (x_scale, w_scale)
+    require(_is_scalar(x_scale) or x_scale.rank > 1, "both of its scales run along the columns")
+    return _scaled_product(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero), bias)
 
 
 @op("DynamicQuantizeMatMul", domains=CONTRIB, quantized=True)
 def dynamic_quantize_matmul(
     b: Builder, x: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    return _product(b, Operand(*dynamic_quantize(b, x)), Operand(w, w_scale, w_zero), bias)
+    return _scaled_product(b, Operand(*dynamic_quantize(b, x)), Operand(w, w_scale, w_zero), bias)
 
 
-@op("QLinearMatMul", types=BYTES, quantized=True)
+@op("QLinearMatMul", types=BYTES, quantized=True, rows_apart=True)
 def qlinear_matmul(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
     zero: Tensor,
 ) -> Tensor:  # fmt: skip
     result = _product(b, Operand(x, _wide(b, x_scale), x_zero), Operand(w, _wide(b, w_scale), w_zero))
-    return quantize(b, result, scale, zero, precision=FLOAT)
+    return quantize(b, result, scale, zero, axis=-2, precision=FLOAT)
 
 
-@op("QGemm", domains=CONTRIB, types=BYTES, quantized=True)
+def _check_gemm(graph: Graph, node: ir.Node) -> None:
+    require(bool(input_at(node, 7)) == bool(input_at(node, 8)), "it has only one of y_scale and y_zero_point")
+
+
+@op("QGemm", domains=CONTRIB, types=BYTES, check=_check_gemm, quantized=True, rows_apart=True)
 def qgemm(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
     bias: Tensor | None = None, scale: Tensor | None = None, zero: Tensor | None = None, *, alpha: float = 1.0,
     transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
+    require(x.rank == w.rank == 2, "its operands are not matrices")
     left, right = (movement.transpose(b, codes) if flipped else codes for codes, flipped in ((x, transA), (w, transB)))
     x_scale = x_scale if alpha == 1 else elementwise.multiply(b, x_scale, elementwise.real(alpha))
     result = _product(b, Operand(left, x_scale, x_zero), Operand(right, w_scale, w_zero), bias)
@@ -140,12 +166,17 @@ def _check_pool(graph: Graph, node: ir.Node) -> None:
     require(not counts_overhang, "onnxruntime's op counts the ceil_mode overhang, unlike AveragePool")
 
 
+def _softmax(b: Builder, x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
+    """`opset` says whether the axes from `axis` on are merged, but does not change its default."""
+    return softmax_along(b, x, axis, merged=opset < 13)
+
+
 _UNITS: list[tuple[str, Callable[..., Tensor], int]] = [
     ("QLinearAdd", elementwise.add, 2),
     ("QLinearMul", elementwise.multiply, 2),
     ("QLinearLeakyRelu", elementwise.leaky_relu, 1),
     ("QLinearSigmoid", lambda b, x: elementwise.call(b, "sigmoid", x, exact=False), 1),
-    ("QLinearSoftmax", softmax, 1),
+    ("QLinearSoftmax", _softmax, 1),
     ("QLinearGlobalAveragePool", lambda b, x: global_pool("mean", b, x), 1),
     ("QLinearAveragePool", average_pool, 1),
 ]
@@ -158,22 +189,29 @@ for _name, _lower, _operands in _UNITS:
         quantized=True,
         fuses="Pool" not in _name,
         attributes_of=_lower,
+        rows_apart=True,
     )(_unit(_lower, _operands))
 
 
-@op("QLinearConcat", domains=CONTRIB, types={FLOAT}, quantized=True)
+@op("QLinearConcat", domains=CONTRIB, types={FLOAT}, quantized=True, rows_apart=True)
 def qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     parts = (dequantize(b, *inputs[index : index + 3]) for index in range(0, len(inputs), 3))
     return movement.concat(b, *(quantize(b, part, scale, zero) for part in parts), axis=axis)
 
 
-@op("QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, quantized=True, fuses=True)
+@op("QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, quantized=True, fuses=True, rows_apart=True)
 def qlinear_where(b: Builder, condition: Tensor, *inputs: Tensor) -> Tensor:
     chosen = elementwise.where(b, condition, dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6]))
     return quantize(b, chosen, *inputs[6:])
 
 
-@op("GatherBlockQuantized", domains=CONTRIB, types={ir.DataType.INT4, ir.DataType.UINT4}, quantized=True)
+@op(
+    "GatherBlockQuantized",
+    domains=CONTRIB,
+    types={ir.DataType.INT4, ir.DataType.UINT4},
+    quantized=True,
+    rows_apart=True,
+)
 def gather_block_quantized(
     b: Builder, codes: Tensor, indices: Tensor, scale: Tensor, zero: Tensor | None = None, *, gather_axis: int = 0,
     quantize_axis: int = 1, block_size: int = 128, bits: int = 4,

@@ -14,6 +14,7 @@ from ..graph.graph import Graph, input_at
 from ..lower import layout, library
 from ..lower.address import Space
 from ..lower.builder import Builder
+from ..lower.constants import Known
 from ..lower.dims import Shape, bucket, ceil_div, hint, multiple_of, product
 from ..lower.layout import QUAD
 from ..lower.maps import THREADS
@@ -49,13 +50,16 @@ def _spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) 
     return replace(b.store(parameter), shape=shape, blocks=blocks if block > 1 else None)
 
 
+def _side_by_side(scales: Known, zeros: Known) -> list[View]:
+    return layout.constants(np.ascontiguousarray(scales.read()), zeros.read().astype(np.int32))
+
+
 def _in_one_buffer(b: Builder, scale: Tensor, zero: Tensor) -> Sequence[Tensor]:
     """Constant vectors share a binding, so that a unit with three pairs of them is within WebGPU's eight."""
     scales, zeros = b.known(scale), b.known(zero)
     if scales is None or zeros is None or scales.size <= 1 or scales.shape != zeros.shape:
         return scale, zero
-    key = scales.tobytes(), zeros.tobytes()
-    return b.remember(key, lambda: layout.constants(np.ascontiguousarray(scales), zeros.astype(np.int32)))
+    return b.remember(_side_by_side, scales, zeros)
 
 
 def _parameters(b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> list[Tensor]:
@@ -66,13 +70,15 @@ def _parameters(b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, axis:
     return [_spread(b, parameter, x.shape, axis, block) for parameter in (scale, zero) if parameter]
 
 
+def _extremes(scale: Known) -> tuple[float, float]:
+    magnitudes = np.abs(scale.read().astype(np.float32, copy=False))
+    return float(magnitudes.min()), float(magnitudes.max())
+
+
 def _magnitudes(b: Builder, scale: Tensor) -> tuple[float, float] | None:
     """The least and greatest magnitude of a constant scale."""
-    values = b.known(scale)
-    if values is None or not values.size:
-        return None
-    magnitudes = np.abs(values.astype(np.float32, copy=False))
-    return float(magnitudes.min()), float(magnitudes.max())
+    known = b.known(scale)
+    return b.remember(_extremes, known) if known and known.size else None
 
 
 def _are_tame(magnitudes: tuple[float, float] | None) -> bool:
@@ -88,8 +94,9 @@ def is_per_tensor(x: Dequantized) -> bool:
 
 
 def _check_dequantize(graph: Graph, node: ir.Node) -> None:
-    zero = graph.constant(input_at(node, 2))
-    if zero is not None and zero.dtype.name.startswith("float8"):
+    value = input_at(node, 2)
+    zero = graph.constant(value) if value and value.dtype and value.dtype.name.startswith("FLOAT8") else None
+    if zero is not None:
         require(not zero.astype(np.float32).any(), "a float8 zero point must be zero")
 
 
@@ -100,6 +107,7 @@ def _check_dequantize(graph: Graph, node: ir.Node) -> None:
     check=_check_dequantize,
     quantized=True,
     fuses=True,
+    rows_apart=True,
 )
 def dequantize(
     b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
@@ -129,12 +137,13 @@ def _undoes(b: Builder, x: Tensor, dtype: DataType, scale: Tensor, zero: Tensor 
     """Whether quantizing gives back the very codes that x was dequantized from."""
     if not isinstance(x, Dequantized) or x.codes.dtype != dtype or may_be_subnormal(x) or not is_per_tensor(x):
         return False
-    zeros = [np.zeros(()) if tensor is None else b.known(tensor) for tensor in (x.zero, zero)]
-    pairs = [(b.known(x.scale), b.known(scale)), zeros]
-    return all(old is not None and new is not None and old.item() == new.item() for old, new in pairs)
+    zeros = [0 if tensor is None else b.scalar(tensor) for tensor in (x.zero, zero)]
+    return all(old is not None and old == new for old, new in [(b.scalar(x.scale), b.scalar(scale)), zeros])
 
 
-@op("QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, quantized=True, fuses=True)
+@op(
+    "QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, quantized=True, fuses=True, rows_apart=True
+)
 def quantize(
     b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0, saturate: int = 1, precision: int = 0,
@@ -169,9 +178,9 @@ def quantize(
     literals = ["vec4i()"] * (zero is None) + [f"{limit}.0" for limit in dtypes.integer_range(dtype)]
     if division != FLOAT:
         function, literals = function + "_narrow", [*literals, division.name]
-    elif not exact and _are_tame(magnitudes) and (known := b.known(parameters[0])) is not None:
+    elif not exact and _are_tame(magnitudes) and (known := b.known(parameters[0])):
         function += "_by_reciprocal"
-        parameters[0] = layout.constant(1 / known.astype(np.float32))
+        parameters[0] = layout.constant(1 / known.read().astype(np.float32))
     return b.apply(function, dtype, x, *parameters, literals=tuple(literals))
 
 

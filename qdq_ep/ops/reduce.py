@@ -87,6 +87,6 @@ def global_pool(kind: str, b: Builder, x: Tensor) -> Tensor:
 
 
 for _name, _kind in (("ReduceMean", "mean"), ("ReduceSum", "sum"), ("ReduceMax", "max"), ("ReduceL2", "l2")):
-    op(_name, known={1}, fuses=True)(functools.partial(_reduce_op, _kind))
+    op(_name, known={1}, fuses=True, rows_apart=True)(functools.partial(_reduce_op, _kind))
 for _name, _kind in (("GlobalAveragePool", "mean"), ("GlobalMaxPool", "max")):
-    op(_name)(functools.partial(global_pool, _kind))
+    op(_name, rows_apart=True)(functools.partial(global_pool, _kind))

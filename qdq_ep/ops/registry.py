@@ -14,6 +14,7 @@ from ..lower.dims import Size, hint
 
 ONNX = ("",)
 CONTRIB = ("com.microsoft",)
+IMPLIED = frozenset({"result_count", "result_type"})  # keywords that the tracer supplies
 
 Check = Callable[[Graph, ir.Node], None]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,12 +24,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Op:
     lower: Callable[..., Any]
     keywords: frozenset[str]
+    required: frozenset[str]  # the attributes that have no default
     types: Collection[ir.DataType]  # of its first input
     check: Check | None  # raises Declined for what can be refused before shapes are known
     known: Collection[int]  # inputs that it takes as arrays on the host, while planning
     quantized: bool  # whether it earns an island; other ops are claimed only as glue
     fuses: bool  # whether it can be inlined in the kernel that computes its inputs
     since: int  # the first opset that it handles
+    # Whether elements meet only along the axes that it drops or entangles. A batch is cut only if every op says so.
+    rows_apart: bool
+    sizing: Collection[int]  # known inputs that only state its result's shape, and so may hold the batch size
 
 
 OPS: dict[tuple[str, str], Op] = {}
@@ -43,6 +48,8 @@ def op(
     quantized: bool = False,
     fuses: bool = False,
     since: int = 7,
+    rows_apart: bool = False,
+    sizing: Collection[int] = (),
     attributes_of: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """`attributes_of` is a function to which the lowering hands on its keywords."""
@@ -50,9 +57,13 @@ def op(
     def register(lower: F) -> F:
         parameters = [p for f in (lower, attributes_of or lower) for p in inspect.signature(f).parameters.values()]
         keywords = frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+        required = frozenset(p.name for p in parameters if p.name in keywords - IMPLIED and p.default is p.empty)
         for domain in domains:
             for name in names:
-                OPS[domain, name] = Op(lower, keywords, types, check, known, quantized, fuses, 0 if domain else since)
+                first = 0 if domain else since
+                OPS[domain, name] = Op(
+                    lower, keywords, required, types, check, known, quantized, fuses, first, rows_apart, sizing
+                )
         return lower
 
     return register

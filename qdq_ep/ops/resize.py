@@ -44,7 +44,7 @@ def _check(graph: Graph, node: ir.Node) -> None:
     require(given.get("keep_aspect_ratio_policy", "stretch") == "stretch", "keeping the aspect ratio has no kernel")
 
 
-@op("Resize", types=dtypes.BYTES | {FLOAT}, check=_check, known={1, 2, 3}, since=11)
+@op("Resize", types=dtypes.BYTES | {FLOAT}, check=_check, known={1, 2, 3}, since=11, rows_apart=True, sizing={3})
 def resize(
     b: Builder, x: Tensor, roi: np.ndarray | None = None, scales: np.ndarray | None = None,
     lengths: np.ndarray | None = None, *, mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
@@ -56,15 +56,21 @@ def resize(
     targets = scales if by_scale else lengths
     require(targets is not None and targets.size == len(chosen), "it has no scale or size for each axis")
     assert targets is not None
-    blends = []
-    x = b.settle(x)
+    resized = []  # for each axis that may change: its scale, and its two lengths
     for axis, target in zip(chosen, sizes(targets)):
         if target == 1 if by_scale else same(target, x.shape[axis]) or target == x.shape[axis]:
             continue
         old = int(x.shape[axis])
         scale = np.float32(target) if by_scale else np.float32(int(target)) / np.float32(max(old, 1))
+        require(old > 0 and 0 < scale * old < 2**31, "it resizes from nothing, or by a scale that is out of range")
         new = int(scale * np.float32(old)) if by_scale else int(target)
-        require(old > 0 and new > 0, "it resizes from or to nothing")
+        require(new > 0, "it resizes to nothing")
+        resized.append((axis, scale, old, new))
+    if all(old == new for _, _, old, new in resized):  # onnxruntime then copies, whatever the scales
+        return x
+    blends = []
+    x = b.settle(x)
+    for axis, scale, old, new in resized:
         positions = _COORDINATES[coordinate_transformation_mode](np.arange(new, dtype=np.float32), scale, old, new)
         if mode == "nearest":
             x = pick(b, x, layout.constant(_NEAREST[nearest_mode](positions).clip(0, old - 1).astype(np.int32)), axis)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from .. import dtypes
 from ..graph.graph import Graph, is_op
-from ..lower.dims import Dim, hint, product
+from ..lower.dims import Dim, Size, product
 from .movement import has_symbols, sizes, slice_bounds
 
 
@@ -31,9 +32,17 @@ def _axes(listed: np.ndarray | None, axes: Sequence[int] | None) -> tuple[int, .
 def _slice(x: np.ndarray, *bounds: np.ndarray | None) -> np.ndarray | None:
     if x.ndim != 1 or len(bounds) < 2 or any(bound is None or bound.size != 1 for bound in bounds):
         return None
-    start, end, _, step = [*(bound.item() for bound in bounds if bound is not None), 1, 1][:4]
+    given = [bound.item() for bound in bounds if bound is not None]
+    start, end, axis, step = given + [0, 1][len(given) - 2 :]
+    if axis not in (0, -1):
+        return None
     first, count = slice_bounds(len(x), start, end, step)
-    return x[int(first) + step * np.arange(int(count))]
+    return x[[first + step * index for index in range(count)]]
+
+
+def _reshape(x: np.ndarray, shape: np.ndarray, **attributes: int) -> np.ndarray | None:
+    is_plain = not has_symbols(shape) and all(size == -1 or size > 0 for size in sizes(shape))
+    return x.reshape(sizes(shape)) if is_plain else None
 
 
 def _divide(left: Any, right: Any) -> Any:
@@ -48,7 +57,7 @@ def _elementwise(function: Callable[..., Any], inputs: int = 2) -> Callable[...,
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     def function(left: Any, right: Any) -> bool:
         for size, other in ((left, right), (right, left)):
-            if isinstance(size, Dim) and hint(other) > 0:  # a smaller batch might compare otherwise
+            if isinstance(size, Dim) and not size.exceeds(other):  # a smaller batch might compare otherwise
                 size.symbols.entangle(size)
         return compare(left, right)
 
@@ -73,7 +82,7 @@ _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     "Gather": lambda x, index, axis=0: None if has_symbols(index) else np.take(x, index, axis),
     "Unsqueeze": lambda x, listed=None, axes=None: np.expand_dims(x, _axes(listed, axes) or ()),
     "Squeeze": lambda x, listed=None, axes=None: np.squeeze(x, _axes(listed, axes)),
-    "Reshape": lambda x, shape, **_: None if has_symbols(shape) or 0 in shape else x.reshape(sizes(shape)),
+    "Reshape": _reshape,
     "Slice": lambda x, *bounds, **old: (
         None if old or any(b is not None and has_symbols(b) for b in bounds) else _slice(x, *bounds)
     ),
@@ -90,15 +99,23 @@ def evaluate(node: ir.Node, inputs: Sequence[np.ndarray | None], attributes: dic
         result = _ON_SYMBOLS[node.op_type](*inputs, **attributes)
     except (ValueError, IndexError, ZeroDivisionError):
         return None  # the oracle names the fault
-    return None if result is None else as_array(result, dtype)
+    return None if result is None else _as_array(result, dtype)
 
 
-def as_array(values: Any, dtype: ir.DataType) -> np.ndarray:
-    array = np.asarray(values, dtype=object)
+def _wrapped(value: Size, low: int, high: int) -> Size:
+    """As a typed integer holds it. A symbol stays one for as long as it fits."""
+    return value if low <= value <= high else (int(value) - low) % (high - low + 1) + low
+
+
+def _as_array(values: Any, dtype: ir.DataType) -> np.ndarray:
+    array = np.array(values, dtype=object)
+    if dtype.is_integer():
+        limits = dtypes.integer_range(dtype)
+        array.flat[:] = [_wrapped(value, *limits) for value in array.flat]
     return array if has_symbols(array) else array.astype(dtype.numpy())
 
 
 def measure(node: ir.Node, shape: Sequence[Any], attributes: dict[str, Any]) -> np.ndarray:
     """Shape and Size."""
     part = product(shape) if node.op_type == "Size" else list(shape[attributes.get("start") : attributes.get("end")])
-    return as_array(part, ir.DataType.INT64)
+    return _as_array(part, ir.DataType.INT64)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
-from ..graph.graph import Evaluate, Graph, is_op
+from ..graph.graph import Evaluate, Graph, input_at, is_op
 from ..lower import layout
 from ..lower.builder import Builder
 from ..lower.tensor import Tensor, View
@@ -27,6 +27,13 @@ class Table(NamedTuple):
     rank: int  # the highest among its constants, to which the result broadcasts
 
 
+def _takes_any_shape(node: ir.Node, varying: list[ir.Value]) -> bool:
+    """A table is filled from 256 codes in a row, which no block, bias or limit may be tied to."""
+    if is_op(node, "Clip", "PRelu"):
+        return varying == [node.inputs[0]] and node.inputs.count(varying[0]) == 1
+    return not node.attributes.get_int("block_size") and not (is_op(node, "FastGelu") and input_at(node, 1))
+
+
 def find_tables(graph: Graph, nodes: Sequence[ir.Node]) -> dict[ir.Node, Table]:
     """For each node that ends such a function, its table."""
     chains: dict[ir.Value, Table] = {}  # float values that are functions of one 8-bit value
@@ -35,8 +42,8 @@ def find_tables(graph: Graph, nodes: Sequence[ir.Node]) -> dict[ir.Node, Table]:
         if node in graph.invalid or not is_op(node, "QuantizeLinear", "DequantizeLinear", *POINTWISE, *_WHOLE_UNITS):
             continue
         varying = [value for value in graph.reads[node] if not graph.is_constant(value)]
-        constants = [array for value in graph.reads[node] if (array := graph.constant(value)) is not None]
-        if not varying or any(array.size != 1 for array in constants):
+        constants = [array for value in graph.reads[node] if (array := graph.stored(value)) is not None]
+        if not varying or any(array.size != 1 for array in constants) or not _takes_any_shape(node, varying):
             continue
         result = node.outputs[0]
         if is_op(node, "DequantizeLinear", *_WHOLE_UNITS):
@@ -50,7 +57,7 @@ def find_tables(graph: Graph, nodes: Sequence[ir.Node]) -> dict[ir.Node, Table]:
             if len(joined.nodes) >= _MAX_NODES:
                 continue
             if not is_op(node, "QuantizeLinear"):
-                rank = max([joined.rank, *(array.ndim for array in constants if not is_op(node, "Clip"))])
+                rank = max([joined.rank, *(len(array.shape) for array in constants if not is_op(node, "Clip"))])
                 chains[result] = Table(joined.root, (*joined.nodes, node), rank)
             elif varying == [node.inputs[0]] and result.dtype in dtypes.BYTES and len(joined.nodes) > 1:
                 tables[node] = joined._replace(nodes=(*joined.nodes, node))

@@ -22,7 +22,7 @@ class Traced:
     pinned: dict[str, np.ndarray]
     host_outputs: dict[str, np.ndarray]
     stored: set[ir.Value]  # the values that lie in memory between kernels
-    dequantized: set[ir.Value]  # those that kernels read as codes
+    taken_apart: set[ir.Value]  # those that kernels read as codes, or pack ahead as parts of constants
     static: dict[ir.Value, list[int | None]]  # the sizes of each tensor that were baked in
     on_host: set[ir.Node]
     batched: frozenset[str]  # the inputs to cut if the batch can run in pieces; else empty

@@ -5,7 +5,7 @@ import functools
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +13,16 @@ import onnx_ir as ir
 import onnxruntime
 
 from ..cpu.island import CpuIsland, Oracle
-from ..cpu.ort import options_among, safe_options
+from ..cpu.options import options_among, safe_options
+from ..cpu.saturation import may_saturate
 from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
+from ..gpu.assumptions import broken_assumptions
 from ..gpu.calibration import calibration
 from ..gpu.device import Device
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
-from ..graph.graph import Graph
+from ..graph.graph import Graph, is_op
 from ..graph.partition import Island, partition
 from ..ops.claims import PLACEMENTS, Claims
 from . import cost
@@ -28,8 +30,9 @@ from .feeds import Feeds
 from .gpu_island import GpuIsland, Run
 from .profiling import Profiler
 from .providers import PROVIDER
+from .routes import Route, Routes
 
-_REMEMBERED_SHAPES = 1024
+_HEAVY_BYTES = 64 << 20  # of weights
 
 
 @dataclass
@@ -52,18 +55,14 @@ class Executed(NamedTuple):
     reason: str | None  # why an island that was claimed ran on the CPU
 
 
-@dataclass
-class Route:
-    """The islands for one set of input shapes, once `auto` has given some back to the CPU."""
-
-    islands: list[Island]
-    declined: dict[ir.Node, str] = field(default_factory=dict)
-    is_settled: bool = False
-
-
 @functools.cache
 def say_once(message: str) -> None:
     warn(message)
+
+
+def _keep_only(on_cpu: dict[Island, CpuIsland], route: Route) -> None:
+    for island in {*on_cpu} - {replace(island, on_gpu=False) for island in route.islands}:
+        on_cpu.pop(island, None)
 
 
 class Engine:
@@ -75,7 +74,6 @@ class Engine:
         self.inputs = {str(value.name): value for value in graph.inputs}
         self.adapter: Adapter | None = None
         self.device: Device | None = None
-        self.claims: Claims | None = None
         self.cpu_reason = settings.cpu_only or self._open_device()
         self.is_closed = False
         self._feeds = Feeds(self.inputs)
@@ -83,15 +81,15 @@ class Engine:
         self._on_cpu: dict[Island, CpuIsland] = {}
         self._on_gpu: dict[Island, GpuIsland] = {}
         self._faults: dict[Island, str] = {}
-        self._routes: dict[tuple, Route] = {}
-        self._partitions: dict[frozenset[ir.Node], list[Island]] = {}
-        if self.device:
-            graph.fold_constants(self.oracle, keep_weights=settings.placement != "qdq")
-            self.claims = Claims(graph, settings.placement)
+        self.claims = self._claim(self.device) if self.device else None
         islands = self.claims.islands() if self.claims else partition(graph, (), units=False, keep_cpu_units=False)
         self.route = Route(islands, is_settled=settings.placement != "auto" or not any(i.on_gpu for i in islands))
+        self._routes = None
+        if self.claims and not self.route.is_settled:
+            weights = sum(stored.nbytes for value in graph.users if (stored := graph.stored(value)) is not None)
+            is_heavy = weights > _HEAVY_BYTES and not settings.profiler  # which needs every session until its end
+            self._routes = Routes(self.route, self.claims, is_heavy, functools.partial(_keep_only, self._on_cpu))
         self.latest: tuple[Route, list[Executed]] | None = None
-        self.options = safe_options(settings.options)
         # Outputs belong to the caller, so those that are inputs or constants too are copied.
         self._borrowed = [v for v in graph.outputs if v.producer() is None or graph.is_constant(v)]
         for island in islands:
@@ -113,14 +111,34 @@ class Engine:
                 return None
             except GpuFault as fault:
                 reason = f"{self.adapter} cannot be opened: {fault}"
+        return self._leave_the_gpu(reason)
+
+    def _leave_the_gpu(self, reason: str) -> str:
+        self.device = None
         say_once(f"qdq_ep runs everything on the CPU: {reason}")
         return reason
+
+    def _claim(self, device: Device) -> Claims | None:
+        """An adapter takes its known-answer test only once a model has work for it."""
+        graph, placement = self.graph, self.settings.placement
+        graph.fold_constants(self.oracle, keep_weights=placement != "qdq")
+        claims = Claims(graph, placement)
+        try:
+            broken = broken_assumptions(device) if claims.claimed else None
+        except GpuFault as fault:
+            self.cpu_reason = self._leave_the_gpu(f"{self.adapter} cannot run its known-answer test: {fault}")
+            return None
+        return Claims(graph, placement, broken) if broken else claims
 
     def check_usable(self) -> None:
         if self.is_closed:
             raise ClosedError("the session is closed")
         if self.device:
             check_process(self.device.process)
+
+    @functools.cached_property
+    def _saturates(self) -> bool:
+        return may_saturate(self.graph)
 
     def cpu_island(self, island: Island) -> CpuIsland:
         """One that `auto` gives back as it is shares its onnxruntime sessions with the island that it becomes."""
@@ -132,10 +150,21 @@ class Engine:
             is_alone = {*island.outputs, *self._borrowed}.issuperset(self.graph.outputs) and all(
                 value.producer() is None for value in island.inputs
             )
-            options = self.options if is_alone or self.settings.options else options_among(len(self._on_cpu))
+            if is_alone or self.settings.options:
+                options = safe_options(self.settings.options, self._saturates)
+            else:
+                options = options_among(len(self._on_cpu), self._saturates, self._widens_weights(island))
             providers, disabled = self.settings.providers, self.settings.disabled_optimizers
             made = CpuIsland(self.graph, key.nodes, key.outputs, options, providers, disabled_optimizers=disabled)
             return self._on_cpu.setdefault(key, made)
+
+    def _widens_weights(self, island: Island) -> bool:
+        """Whether it dequantizes large weights for float work, which onnxruntime then does on every run."""
+        graph, inside = self.graph, set(island.nodes)
+        weights = [node for node in island.nodes if graph.is_weight(node) and graph.is_large(graph.reads[node][0])]
+        readers = (user for node in weights for user in graph.users[node.outputs[0]] if user in inside)
+        sources = (graph.reads[reader][0].producer() for reader in readers)
+        return any(source not in inside or not is_op(source, "DequantizeLinear") for source in sources)
 
     def gpu_island(self, island: Island) -> GpuIsland:
         assert self.device
@@ -162,15 +191,16 @@ class Engine:
         self.check_usable()
         values = self._feeds.check(feed)
         route = self.route
-        if not route.is_settled:
+        if self._routes:
             shapes = tuple([getattr(values[value], "shape", None) for value in self.graph.inputs])
-            route = self._routes.get(shapes, route)
+            route = self._routes.find(shapes)
         executed = [
             self.run_island(island, values, run_options, resident, not route.is_settled) for island in route.islands
         ]
         self.latest = route, executed
-        if not route.is_settled:
-            self._settle(shapes, executed)
+        if self._routes and not route.is_settled:
+            given_back = {step.island: step.reason for step in executed if step.reason}
+            self._routes.settle(shapes, given_back, [step.island for step in executed if step.run])
         for value in self._borrowed:
             result = values[value] if value in values else self.graph.constant(value)
             if isinstance(result, GpuArray):
@@ -241,18 +271,5 @@ class Engine:
                 self.is_closed = True
                 self._on_gpu.clear()
                 self._on_cpu.clear()
-
-    def _settle(self, shapes: tuple, executed: list[Executed]) -> None:
-        """Join what `auto` gave back with the CPU islands around it, so that onnxruntime can fuse across them."""
-        assert self.claims
-        declined = {node: step.reason for step in executed if step.reason for node in step.island.nodes}
-        for step in executed:
-            for node in step.island.nodes if step.run else ():
-                declined.pop(node, None)
-        with self._lock:
-            key = frozenset(declined)
-            if key not in self._partitions:
-                self._partitions[key] = self.claims.islands(key) if key else self.route.islands
-            if len(self._routes) >= _REMEMBERED_SHAPES:
-                del self._routes[next(iter(self._routes))]
-            self._routes[shapes] = Route(self._partitions[key], declined, is_settled=True)
+                self.oracle = Oracle(self.graph)
+                self.graph.release()

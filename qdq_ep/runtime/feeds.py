@@ -12,7 +12,7 @@ import onnxruntime
 
 from .. import dtypes
 from ..cpu.ort import from_ort_value
-from ..errors import InputError, first_line
+from ..errors import InputError, one_line
 from ..gpu.resident import GpuArray
 from ..graph.declared import stated_shape
 
@@ -76,7 +76,7 @@ def check_value(value: ir.Value, given: Any) -> Any:
         try:
             given = np.asarray(given, None if hasattr(given, "dtype") else wanted)
         except (ValueError, TypeError, OverflowError) as error:
-            raise InputError(f"input {value.name!r} is not an array of {wanted.name}: {first_line(error)}") from None
+            raise InputError(f"input {value.name!r} is not an array of {wanted.name}: {one_line(error)}") from None
     is_text = value.dtype == ir.DataType.STRING and given.dtype.kind in "OUS"
     if given.dtype.name != wanted.name and not is_text:
         raise InputError(

@@ -28,6 +28,7 @@ _ROUNDED = (
     "LayerNormalization",
     "BatchNormalization",
 )
+_LEVEL = 32
 _TIE_WINDOW = 1 / 64  # steps
 
 
@@ -87,7 +88,9 @@ def float_bound(graph: Graph, node: ir.Node, values: Values) -> np.ndarray:
     elif is_op(node, "Softmax", "Exp"):
         roundings, terms = 16.0, result * (1 + np.abs(np.log(np.maximum(result, 1e-38))))
     elif is_op(node, "LogSoftmax", *_ACTIVATIONS):
-        roundings, terms = 16.0, result + 1 + (0 if is_op(node, "LogSoftmax") else np.abs(x))
+        # An error of the inner sigmoid or erf grows with x, but only until that function has levelled out.
+        level = 0 if is_op(node, "LogSoftmax") else _LEVEL / np.abs(attributes(node).get("alpha", 1.0) or 1e-30)
+        roundings, terms = 16.0, result + 1 + np.minimum(np.abs(x), level)
     else:
         roundings, terms = 4.0, result
     own = ml_dtypes.finfo(expected.dtype)

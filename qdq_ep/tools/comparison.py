@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ..errors import InputError
 from ..graph.load import ModelSource
 from ..runtime.engine import Engine
 from .accuracy import Accuracy, measure_accuracy
@@ -28,6 +29,8 @@ class Case:
 
     def save(self, folder: str | os.PathLike) -> None:
         """In the layout of onnx's tests: `model.onnx` and `test_data_set_0`."""
+        if Path(folder, "model.onnx").exists():
+            raise InputError(f"{folder}: it already has a model.onnx")
         data = Path(folder, "test_data_set_0")
         data.mkdir(parents=True)
         onnx.save(self.model, Path(folder, "model.onnx"))

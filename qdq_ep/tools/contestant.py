@@ -13,6 +13,7 @@ from typing import Any
 import onnxruntime
 
 from ..cpu import peers
+from ..cpu.ort import cause
 from ..errors import FallbackWarning, QdqError
 from ..graph.load import ModelSource
 from ..session import InferenceSession
@@ -81,7 +82,7 @@ def _compete(entry: Entry) -> Contestant | QdqError:
     except Exception as error:  # onnxruntime's exceptions have no public base class
         if entry.name == OURS:
             raise
-        return Contestant(entry.name, peers.cause(error))
+        return Contestant(entry.name, cause(error))
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ..cpu import peers
-from ..cpu.ort import is_narrow
+from ..cpu.ort import cause, is_narrow
 from ..graph.graph import Graph, is_op
 from . import quantized
 from .noise import Noise
@@ -86,7 +86,7 @@ def measure_drift(graph: Graph, verdict: Verdict) -> tuple[list[Drift], str | No
     try:
         theirs, refusal = _optimized(graph, {name: literal[v] for v in graph.inputs if (name := v.name)}, taps), None
     except Exception as error:  # onnxruntime's exceptions have no public base class
-        theirs, refusal = {}, peers.cause(error)
+        theirs, refusal = {}, cause(error)
 
     activations = {
         activation.codes: activation

@@ -123,7 +123,7 @@ def _time_case(package: str, case: Case, adapter: int | str | None) -> KernelTim
     on_gpu = engine.gpu_island(island)
     piece, *_ = on_gpu.prepare(feed, whole=True).pieces
     timed = {i: d for i, d in enumerate(piece.plan.program.dispatches) if d.kernel in case.kernels}
-    seconds = float(time_sustained(on_gpu.runner, piece)[list(timed)].sum())
+    seconds = float(time_sustained(on_gpu.runner, piece, calibration(engine.device).tick)[list(timed)].sum())
     rate = sum(map(piece.plan.traffic, timed.values())) / seconds
     operations = sum(piece.plan.size(dispatch.operations) for dispatch in timed.values())
     copy_rate = calibration(engine.device).memory_bytes

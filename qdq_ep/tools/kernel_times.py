@@ -15,11 +15,12 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..cpu.island import CpuIsland
-from ..cpu.ort import safe_options
+from ..cpu.options import safe_options
+from ..cpu.saturation import may_saturate
 from ..gpu.calibration import calibration
 from ..gpu.device import Device
 from ..gpu.runner import Piece, Runner
-from ..gpu.timing import time_dispatches, wait
+from ..gpu.timing import time_dispatches
 from ..graph.graph import Graph, is_op
 from ..graph.partition import Island
 from ..lower.dims import Symbols
@@ -73,7 +74,7 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
     samples: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(runs))
     work: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
     for piece in pieces:
-        times = time_dispatches(runner, piece, WARM_UP + runs)[WARM_UP:]
+        times = time_dispatches(runner, piece, calibration(runner.device).tick, WARM_UP + runs)[WARM_UP:]
         for position, dispatch in enumerate(piece.plan.program.dispatches):
             key = position, dispatch.kernel, dispatch.origins, dispatch.integer
             samples[key] += times[:, position]
@@ -122,7 +123,7 @@ def upload_seconds(runner: Runner, pieces: Sequence[Piece], runs: int) -> float:
         with runner.device.exclusive:
             for piece in staged:
                 runner.stage(piece)
-            wait(runner.device)
+            runner.device.wait()
 
     busy, idle = (np.median(repeat(partial(upload, staged), runs)) for staged in (pieces, ()))
     return max(float(busy - idle), 0)
@@ -139,7 +140,7 @@ def readback_seconds(device: Device, nbytes: int, runs: int) -> float:
 
 def _ort_events(graph: Graph, island: Island, values: Mapping[ir.Value, Any], runs: int) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        options = safe_options()
+        options = safe_options(None, may_saturate(graph))
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "island"))
         profiled = CpuIsland(graph, island.nodes, island.outputs, options)
         for _ in range(runs):

@@ -55,7 +55,7 @@ class Profile:
     adapter: str | None
     placement: str
     runs: int
-    clock: str | None  # "timestamps", or "host" on an adapter without timestamp queries; None with no GPU kernel
+    clock: str | None  # "timestamps", or "host" on an adapter without usable timestamps; None with no GPU kernel
     wall: Spread
     parts: dict[str, float]  # seconds; "overlap" is zero or negative
     kernels: list[KernelProfile]  # slowest first
@@ -187,7 +187,7 @@ def profile(
         adapter=adapter_name(engine),
         placement=engine.settings.placement,
         runs=runs,
-        clock=("timestamps" if engine.device.has_timestamps else "host") if ceilings and engine.device else None,
+        clock=("timestamps" if calibration(engine.device).tick else "host") if ceilings and engine.device else None,
         wall=wall,
         parts=timeline.parts,
         kernels=sorted(kernels, key=lambda kernel: -kernel.seconds.median),

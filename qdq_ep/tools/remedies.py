@@ -15,6 +15,7 @@ _REMEDIES = {
     r"software adapter": Remedy("Use a GPU, or placement 'all'."),
     r"no WebGPU adapter|cannot be opened": Remedy("Install the GPU's driver; `qdq-ep adapters` lists what wgpu finds."),
     r"^the GPU failed": Remedy("Free GPU memory, use a smaller batch, or choose another adapter."),
+    r"known-answer test": Remedy("Update the GPU's driver, or choose another adapter."),
     r"^placement qdq": Remedy("Use placement 'all' or 'auto'."),
     r"^it stays with|dequantized on the CPU": Remedy("Lift the refusal of the node beside it.", True),
     r"^float work is claimed": Remedy("Quantize it, or lift the refusal that parts it from quantized work.", True),

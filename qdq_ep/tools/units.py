@@ -57,21 +57,21 @@ class _Cutter:
 def kernels(lowering: Lowering, traced: Traced) -> list[Kernel]:
     """A stage ends at each Q. What does not end in a Q is judged node by node, since each op has its own bound.
 
-    A dequantized value stays with its reader, which takes the codes behind it.
+    A dequantized value stays with its reader, which takes the codes behind it. So does a part of a constant.
     """
     cutter = _Cutter(lowering.graph, lowering.tables, traced.on_host)
 
     def is_stored(value: ir.Value) -> bool:
         producer = value.producer()
         has_siblings = producer is not None and len(producer.outputs) > 1
-        return (value in traced.stored and value not in traced.dequantized) or has_siblings or not lowering.fuse
+        return (value in traced.stored and value not in traced.taken_apart) or has_siblings or not lowering.fuse
 
     found = []
     for whole in cutter.cut(lowering.island, is_stored):
         stages = []
         for stage in cutter.cut(whole, lambda value: is_op(value.producer(), "QuantizeLinear")):
             is_whole = is_op(stage.nodes[-1], "QuantizeLinear")
-            stages += [stage] if is_whole else cutter.cut(stage, lambda value: value not in traced.dequantized)
+            stages += [stage] if is_whole else cutter.cut(stage, lambda value: value not in traced.taken_apart)
         found.append(Kernel(whole, stages))
     return found
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from .. import dtypes
-from ..errors import OperandError, first_line
+from ..errors import OperandError, one_line
 from ..runtime.feeds import native
 from ..session import InferenceSession
 from . import spelling
@@ -123,7 +123,7 @@ class MLGraphBuilder:
         try:
             array = np.array(buffer, dtype)
         except (ValueError, TypeError, OverflowError) as error:
-            raise OperandError(f"constant: the buffer does not hold {data_type} values: {first_line(error)}") from None
+            raise OperandError(f"constant: the buffer does not hold {data_type} values: {one_line(error)}") from None
         call.require(array.size == count, f"the buffer has {array.size} values, not {count}")
         return self._own(call, constant(array.reshape(shape)))
 

@@ -28,7 +28,8 @@ class RandomGraph:
             y, *shape = self.choose(*steps)(x, *self.values[x])
             self.values[self.quantized(y) if self.rng.random() < 0.8 else y] = tuple(shape)
         *earlier, last = self.values
-        self.model = net.model(last, *(value for value in earlier if self.rng.random() < 0.25))
+        self.outputs = [last, *(value for value in earlier if self.rng.random() < 0.25)]
+        self.model = net.model(*self.outputs)
 
     def choose(self, *options):
         return options[self.rng.integers(len(options))]

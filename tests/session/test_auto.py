@@ -8,7 +8,7 @@ from support import Net, assert_on_gpu, oracle
 
 import qdq_ep
 from qdq_ep.gpu.adapters import Adapter
-from qdq_ep.runtime import cost
+from qdq_ep.runtime import cost, engine
 
 
 @pytest.fixture
@@ -71,3 +71,22 @@ def test_memory_is_the_weights_and_at_most_twice_the_live_activations():
     (island,) = session.engine.gpu_islands
     assert island.runner.weight_bytes <= 1.05 * 8 * 64 * 64 * 9
     assert island.runner.activation_bytes <= 2 * (2 * 64 * 48 * 48)
+
+
+def test_a_heavy_model_is_held_once_whichever_way_it_runs(costs, monkeypatch):
+    monkeypatch.setattr(engine, "_HEAVY_BYTES", 0)
+    net = Net()
+    model = net.model(convolutions(net, net.qdq(net.op("LRN", convolutions(net, image(net), 4), size=3)), 4))
+    session = qdq_ep.InferenceSession(model)
+
+    def islands_at(size):
+        for _ in range(2):
+            session.run(None, {"input0": net.codes((1, 64, 2, size) if size < 48 else (1, 64, size, size))})
+            held = [node for island in session.engine.cpu_islands for node in island.nodes if node.op_type == "Conv"]
+            assert len(held) == len(set(held))
+        return [step.run is not None for step in session.engine.latest[1]]
+
+    assert islands_at(2) == islands_at(3) == [False]
+    assert islands_at(48) == [True, False, True]
+    assert islands_at(2) == [False, False, False]
+    assert "ms on the GPU" in session.explain()[-1].reason

@@ -6,6 +6,8 @@ import onnxruntime
 import pytest
 from support import Net, assert_identical, f32, oracle
 
+from qdq_ep import InputError
+from qdq_ep.cpu.empties import Empties
 from qdq_ep.cpu.float_operands import harmful_optimizers
 from qdq_ep.cpu.fusion import misfused_values
 from qdq_ep.graph.graph import Graph
@@ -123,3 +125,87 @@ def test_the_callers_own_entries_stand():
     (ours,) = Engine(Graph(model), Settings(options=options, cpu_only="under test")).run(net.feed)
     assert_identical(ours, onnxruntime.InferenceSession(model).run(None, net.feed)[0])
     assert (ours != oracle(model, net.feed)[0]).any()
+
+
+@pytest.mark.parametrize("between", [[], ["Identity"], ["Transpose", "Transpose"]])
+@pytest.mark.parametrize("beside_a_convolution", [False, True])
+def test_a_float_output_that_also_feeds_a_transposed_quantizer_is_not_rounded(between, beside_a_convolution):
+    net = Net()
+    y = features = net.op("Relu", net.input(net.normal(1, 4, 4, 4) * 9))
+    for op_type in [*between, "Transpose"]:
+        y = net.op(op_type, y)
+    y = net.qdq(y, 1)
+    y = net.q(net.op("Conv", y, net.weights(4, 4, 1, 1))) if beside_a_convolution else y
+    ours, _ = Engine(Graph(net.model(features, y)), Settings(cpu_only="under test")).run(net.feed)
+    assert_identical(ours, np.maximum(net.feed["input0"], 0))
+
+
+def test_a_fused_softmax_saturates(both):
+    net = Net()
+    x = net.dq(net.input(np.int8([[127, -128, -100, -128]])), 0.2, np.int8(0))
+    assert_identical(*both(net, net.q(net.op("Softmax", x), 0.001, np.int8(0))))
+
+
+def test_a_zero_point_for_each_row(both):
+    net = Net()
+    x, w, zeros = net.codes((6, 6)), net.codes((6, 4), np.int8), net.codes(6)
+    for result in both(net, net.op("MatMulInteger", net.input(x), w, net.input(zeros))):
+        assert_identical(result, (x.astype(np.int32) - zeros[:, None]) @ w)
+
+
+def test_an_error_keeps_onnxruntimes_explanation(both):
+    net = Net()
+    x = net.input(net.codes((3, 6)), ["n", 6])
+    y = net.op("QGemm", x, f32([1, 2]), np.uint8(0), net.codes((6, 4)), f32(1), np.uint8(0), domain="com.microsoft")
+    with pytest.raises(InputError, match="scale of input a must be a scalar or 1D tensor of size 1$") as caught:
+        both(net, y)
+    assert ".cc" not in str(caught.value) and "OpKernelContext" not in str(caught.value)
+
+
+PARAMETERS = f32(0.05), np.uint8(128)
+ON_CODES = {
+    "Add": lambda net, x: net.q(net.op("Add", net.dq(x), net.dq(x))),
+    "Mul": lambda net, x: net.q(net.op("Mul", net.op("Transpose", net.dq(x)), net.op("Transpose", net.dq(x)))),
+    "Softmax": lambda net, x: net.q(net.op("Softmax", net.dq(x)), 1 / 256, np.uint8(0)),
+    "MatMul": lambda net, x: net.q(net.op("MatMul", net.dq(net.op("Transpose", x)), net.dq(x))),
+    "Gemm": lambda net, x: net.q(net.op("Gemm", net.dq(x), net.dq(x), transA=1)),
+    "QLinearAdd": lambda net, x: net.op("QLinearAdd", *(x, *PARAMETERS) * 2, *PARAMETERS, domain="com.microsoft"),
+    "QGemm": lambda net, x: net.op("QGemm", *(x, *PARAMETERS) * 2, None, *PARAMETERS, transA=1, domain="com.microsoft"),
+    "MatMulInteger": lambda net, x: net.op("MatMulInteger", net.op("Transpose", x), x, np.uint8(9), np.uint8(7)),
+}
+EMPTIED = {
+    "fed": lambda net, x: x,
+    "Compress": lambda net, x: net.op("Compress", x, net.input(np.ones(3, bool), name="kept"), axis=0),
+    "Slice": lambda net, x: net.op("Slice", x, [0], net.input([3], name="end"), [0]),
+}
+
+
+@pytest.mark.parametrize("op_type", ON_CODES)
+@pytest.mark.parametrize("way", EMPTIED)
+@pytest.mark.parametrize("opset", [11, 21])
+def test_empty_tensors_do_not_reach_fused_kernels(op_type, way, opset, capfd):
+    net = Net(opset)
+    model = net.model(ON_CODES[op_type](net, EMPTIED[way](net, net.input(net.codes((3, 1)), ["n", 1]))))
+    engine = Engine(Graph(model), Settings(cpu_only="under test"))
+    assert np.abs(engine.run(net.feed)[0].astype(int) - oracle(model, net.feed)[0]).max() <= 1
+    assert len(engine.cpu_islands[0].sessions) == 1
+    emptying = {"fed": {"input0": net.codes((0, 1))}, "Compress": {"kept": np.zeros(3, bool)}, "Slice": {"end": [0]}}
+    feed = net.feed | {name: np.asarray(value) for name, value in emptying[way].items()}
+    sum_of_nothing = np.int32([[0]]) if op_type == "MatMulInteger" else np.uint8([[128]])
+    nothing = np.empty((1, 0) if op_type == "Mul" else (0, 1), np.uint8)
+    for result in (*engine.run(feed), *oracle(model, feed)):
+        assert_identical(result, sum_of_nothing if "MatMul" in op_type or "Gemm" in op_type else nothing)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_cnn_needs_no_guard_and_an_empty_cache_no_second_session():
+    net = Net()
+    x = net.activations(1, 8, 6, 6, dims=["n", 8, "height", "width"])
+    x = net.qdq(
+        net.op("Resize", net.op("Pad", net.op("Slice", x, [0], [4], [1]), [0, 0, 1, 1] * 2), None, f32([1, 1, 2, 2]))
+    )
+    x = net.qdq(net.op("Concat", net.input(net.normal(0, 4, 16, 16), ["past", 4, 16, 16]), x, axis=0))
+    engine = Engine(Graph(net.model(net.q(net.op("Add", x, x)))), Settings(cpu_only="under test"))
+    assert not Empties(engine.graph, engine.graph.nodes, fused=True).guarded
+    engine.run(net.feed)
+    assert len(engine.cpu_islands[0].sessions) == 1

@@ -199,10 +199,3 @@ def test_trim_keeps_the_weights_and_close_frees_everything(two_islands, device, 
 def test_bad_arguments(two_islands, keywords, message):
     with pytest.raises(InputError, match=message):
         InferenceSession(two_islands, **keywords)
-
-
-def test_options_that_would_swap_weights_unseen_are_refused():
-    with pytest.raises(qdq_ep.InputError, match="override them in the feed"):
-        qdq_ep.SessionOptions().add_initializer("weights", None)
-    with pytest.raises(qdq_ep.InputError, match="override them in the feed"):
-        qdq_ep.RunOptions().add_active_adapter(None)

@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import numpy_helper
 from support import Net, assert_identical, oracle
 
 import qdq_ep
+from qdq_ep.cli.output import staged
 from qdq_ep.lower import library
 
 HOSTILE = "[bold red]x[/]\x1b]0;title\x07\x1b[2J\x9b31m\n"
@@ -69,7 +71,7 @@ def test_narrow_types_pass_through_files(command, saved, tmp_path):
         ("run model.onnx --input x=missing.npy", "missing.npy: No such file"),
         ("run model.onnx --input x=objects.npy", "objects.npy: cannot be read: it holds pickled objects"),
         ("run model.onnx --inputs objects.npz", "objects.npz: cannot be read: it holds pickled objects"),
-        ("run model.onnx --input x=pickle.npy", "pickle.npy: not a .npy file, or a pickled one"),
+        ("run model.onnx --input x=pickle.npy", "pickle.npy: it holds pickled objects"),
         ("run model.onnx --input x=cut.npy", "cut.npy: cannot be read"),
         ("run model.onnx --input x=cut.pb", "cut.pb: cannot be read"),
         ("run model.onnx --inputs cut.npz", "cut.npz: cannot be read"),
@@ -151,3 +153,44 @@ def test_help_imports_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "compare" in done.stdout and "typer" in imported
     assert not imported & {"numpy", "onnx", "onnxruntime", "wgpu", "jinja2", "rich.console"}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "explain m.onnx --html m.onnx",
+        "explain m.onnx --html link.onnx",
+        "profile m.onnx --trace ./m.data",
+        "run m.onnx --inputs feeds/x.npy --output feeds/x.npy",
+        "run m.onnx --input x=feeds/x.npy --output feeds/../feeds/x.npy",
+        "compare m.onnx --inputs feeds --html feeds/x.npy",
+        "compare m.onnx --float f.onnx --html f.data",
+        "profile m.onnx --html out --trace out",
+    ],
+)
+def test_no_output_replaces_an_input(command, split_model, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    model, feed = split_model()
+    for name in "mf":
+        how = {"save_as_external_data": True, "location": f"{name}.data", "size_threshold": 100}
+        onnx.save(onnx.load_from_string(model), f"{name}.onnx", **how)
+    Path("link.onnx").symlink_to("m.onnx")
+    Path("feeds").mkdir()
+    np.save("feeds/x.npy", feed["x"])
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    before, outcome = contents(), command(*arguments.split())
+    assert outcome.code == 2 and ("it is an input" in outcome.err or "one name" in outcome.err)
+    assert contents() == before
+
+
+def test_a_folder_is_not_renamed_onto_another(tmp_path, monkeypatch):
+    """Windows refuses that, even where the other is empty."""
+    replace = Path.replace
+    monkeypatch.setattr(Path, "replace", lambda self, to: pytest.fail() if to.is_dir() else replace(self, to))
+    (target := tmp_path / "case").mkdir()
+    with staged(target) as draft:
+        (draft / "inner").mkdir(parents=True)
+    assert [path.name for path in tmp_path.rglob("*")] == ["case", "inner"]

@@ -1,3 +1,6 @@
+import pickle
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -5,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 from support import Net
 
+from qdq_ep import InputError
 from qdq_ep.graph.graph import Graph
 from qdq_ep.tools.input_files import FeedFiles
 from qdq_ep.tools.random_inputs import complete_feed
@@ -53,4 +57,40 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
     (tmp_path / "11").mkdir()
     onnx.save_tensor(numpy_helper.from_array(np.float32([11])), tmp_path / "11" / "input_0.pb")
     (tmp_path / "labels.txt").write_text("not an input")
-    assert [feed["x"].item() for feed in FeedFiles(tmp_path, graph)] == [2, 10, 11]
+    with pytest.warns(UserWarning, match="skipping 'labels.txt'"):
+        assert [feed["x"].item() for feed in FeedFiles(tmp_path, graph)] == [2, 10, 11]
+
+
+@pytest.fixture
+def one_input():
+    net = Net()
+    return Graph(net.model(net.qdq(net.input(net.normal(1), name="x"))))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_folder_as_other_systems_save_it(tmp_path, one_input):
+    with (tmp_path / "a.npy").open("wb") as lower, (tmp_path / "B.NPY").open("wb") as upper:
+        np.save(lower, np.float32([1])), np.save(upper, np.float32([2]))
+    with zipfile.ZipFile(tmp_path / "c.NPZ", "w") as archive:
+        archive.write(tmp_path / "B.NPY", "x.npy")
+        archive.writestr("__MACOSX/._x.npy", b"\0\5\x16\7")
+    (tmp_path / "d").mkdir()
+    for file in ("d/INPUT_0.PB", "E.PB"):
+        onnx.save_tensor(numpy_helper.from_array(np.float32([3])), tmp_path / file, "protobuf")
+    for file in ("._a.npy", ".DS_Store", "d/._input_0.pb"):
+        (tmp_path / file).write_bytes(b"\0\5\x16\7")
+    assert [feed["x"].item() for feed in FeedFiles(tmp_path, one_input)] == [1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("cat.png", b"\x89PNG\r\n\x1a\n", r"not a \.npy, \.npz or \.pb file; make an array"),
+        ("rows.csv", b"1,2,3\n", r"not a \.npy, \.npz or \.pb file; make an array"),
+        ("x.npy", pickle.dumps([1.0]), "pickled objects"),
+    ],
+)
+def test_a_file_of_another_kind_is_called_what_it_is(tmp_path, one_input, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        FeedFiles(tmp_path / name, one_input)[0]

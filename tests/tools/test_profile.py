@@ -1,9 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 import qdq_ep
+from qdq_ep.gpu import timing
 from qdq_ep.gpu.adapters import find_adapter, open_device
+from qdq_ep.gpu.calibration import calibration
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +54,7 @@ def test_the_trace_follows_the_run(command, saved, split_model, tmp_path):
 def test_without_timestamps_it_uses_the_host_clock_and_says_so(command, saved, split_model, monkeypatch):
     monkeypatch.setattr(open_device(find_adapter()), "has_timestamps", False)
     outcome = command("profile", saved(split_model()[0]), "--runs", 1)
-    assert outcome.code == 0 and "no timestamp queries" in outcome.out and "product" in outcome.out
+    assert outcome.code == 0 and "no usable timestamps" in outcome.out and "product" in outcome.out
 
 
 def test_a_model_on_the_cpu_has_onnxruntime_nodes_under_their_given_names(cnn):
@@ -59,3 +62,22 @@ def test_a_model_on_the_cpu_has_onnxruntime_nodes_under_their_given_names(cnn):
     result = qdq_ep.profile(session, cnn.feeds[0], runs=2)
     assert (result.clock, result.ceilings, result.peak_gpu_bytes) == (None, None, 0)
     assert {kernel.node for kernel in result.kernels} >= {"conv0", "conv1", "conv2", "conv3"}
+
+
+@pytest.mark.parametrize(("nanoseconds", "clock"), [(52, "timestamps"), (np.inf, "host")], ids=["ticks", "zeros"])
+def test_timestamps_are_checked_against_the_hosts_clock(split_model, monkeypatch, request, nanoseconds, clock):
+    """On any adapter: the stamps here are made up from the host's own times."""
+
+    def made_up(device, loaded, piece, indices, repeats):
+        seconds = np.array([timing._by_host_clock(device, loaded, piece, i, repeats) * repeats for i in indices])
+        return np.rint(seconds * 1e9 / nanoseconds), seconds.sum()
+
+    device = open_device(find_adapter())
+    monkeypatch.setattr(device, "has_timestamps", True)
+    monkeypatch.setattr(timing, "_ticks", made_up)
+    calibration.cache_clear()
+    request.addfinalizer(calibration.cache_clear)
+    result = qdq_ep.profile(*split_model(), runs=2)
+    assert result.clock == clock and all(kernel.seconds.median > 0 for kernel in result.kernels if kernel.bytes)
+    assert 0 < result.ceilings.bytes_per_second < np.inf
+    assert calibration(device).tick == (pytest.approx(52e-9, 1e-3) if clock == "timestamps" else None)

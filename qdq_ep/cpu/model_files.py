@@ -1,0 +1,104 @@
+"""Hands onnxruntime a model with large weights as a private copy in temporary files.
+
+In a message, the weights would be in memory several times over, and could not pass 2 GB. As inputs, they would not be
+prepacked or fused, which changes both speed and results. And the user's own file may change while onnxruntime maps it.
+"""
+
+import atexit
+import contextlib
+import functools
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from ..errors import ModelError
+from ..graph.weights import DataFile, Place, Weight, side_by_side
+
+_WORTH_FILES = 1 << 20  # bytes of weights
+_MESSAGE_BYTES = 2**31 - (64 << 20)  # what a message has room for, beside its nodes
+_FILE_BYTES = 32 << 20  # a file whose tensors onnxruntime has all prepacked is freed at once, so they are kept small
+_ALIGNMENT = 4096
+
+Entry = tuple[onnx.TensorProto, ir.TensorProtocol]
+
+
+def _in_files(entries: list[Entry]) -> list[list[Entry]]:
+    files: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry[1].nbytes > room:
+            files.append([])
+            room = _FILE_BYTES
+        files[-1].append(entry)
+        room -= entry[1].nbytes
+    return files
+
+
+def _write(path: Path, entries: list[Entry]) -> None:
+    offsets = []
+    with path.open("wb") as file:
+        for proto, tensor in entries:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets.append(file.tell())
+            if isinstance(tensor, Weight):
+                tensor.data.copy(file.write)
+            else:
+                file.write(tensor.tobytes())
+            proto.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {"location": path.name, "offset": offsets[-1], "length": tensor.nbytes}.items():
+                proto.external_data.add(key=key, value=str(value))
+    opened = functools.cache(lambda: DataFile(path, "a temporary copy of the weights"))
+    for (_, tensor), offset in zip(entries, offsets):
+        if isinstance(tensor, Weight):
+            tensor.data.leave_memory(lambda: Place(opened(), offset))  # noqa: B023
+
+
+def _remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if Path(folder).exists():  # Windows keeps a file for as long as it is open
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def _with_entries(
+    model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]
+) -> tuple[onnx.ModelProto, list[Entry]]:
+    whole = onnx.ModelProto()
+    whole.CopyFrom(model)
+    add = whole.graph.initializer.add
+    return whole, [(add(name=name, dims=t.shape.numpy(), data_type=t.dtype), t) for name, t in weights.items()]
+
+
+def _save(model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol], folder: Path) -> str:
+    whole, entries = _with_entries(model, weights)
+    side_by_side(lambda file: _write(folder / f"{file[0]}.data", file[1]), enumerate(_in_files(entries)))
+    (path := folder / "island.onnx").write_bytes(whole.SerializeToString())
+    return str(path)
+
+
+def _embed(model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> bytes:
+    whole, entries = _with_entries(model, weights)
+    for proto, tensor in entries:
+        proto.raw_data = tensor.tobytes()
+    return whole.SerializeToString()
+
+
+@contextlib.contextmanager
+def with_weights(model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> Iterator[str | bytes]:
+    """The model with these further initializers, to be opened inside the block. The files lose their names after it."""
+    total, path = sum(tensor.nbytes for tensor in weights.values()), None
+    with contextlib.ExitStack() as cleanup:
+        try:
+            if total >= _WORTH_FILES:
+                cleanup.callback(_remove, folder := tempfile.mkdtemp(prefix="qdq_ep-"))
+                path = _save(model, weights, Path(folder))
+        except OSError as error:
+            if total > _MESSAGE_BYTES:
+                raise ModelError(
+                    f"the CPU needs a temporary copy of {total / 1e9:.1f} GB of weights, which cannot be written: "
+                    f"{error.strerror}; set TMPDIR to a folder that has room"
+                ) from error
+        yield path or _embed(model, weights)

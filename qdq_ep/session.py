@@ -19,7 +19,7 @@ from .graph.declared import ModelMetadata, NodeArg
 from .graph.graph import Graph, overridable
 from .graph.load import Loaded, ModelSource, read
 from .graph.tensors import drop_tensors, slots
-from .graph.weights import take_checksums
+from .graph.weights import return_freed_memory, take_checksums
 from .runtime.engine import Engine, Settings
 from .runtime.explain import NodeRecord, explain
 from .runtime.feeds import unknown_name
@@ -234,6 +234,7 @@ class InferenceSession:
         if self._unedited:
             drop_tensors(self._unedited.model)
         self._source, self._unedited = b"", None
+        return_freed_memory()
 
     def __enter__(self) -> Self:
         return self

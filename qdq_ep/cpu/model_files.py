@@ -11,50 +11,62 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from ..errors import ModelError
-from ..graph.weights import DataFile, Place, Weight, side_by_side
+from ..graph.weights import DataFile, Place, Weight, return_freed_memory, shift, side_by_side
 
 _WORTH_FILES = 1 << 20  # bytes of weights
 _MESSAGE_BYTES = 2**31 - (64 << 20)  # what a message has room for, beside its nodes
 _FILE_BYTES = 32 << 20  # a file whose tensors onnxruntime has all prepacked is freed at once, so they are kept small
 _ALIGNMENT = 4096
 
-Entry = tuple[onnx.TensorProto, ir.TensorProtocol]
+
+class Large(NamedTuple):
+    tensor: ir.TensorProtocol
+    is_shifted: bool = False  # whether onnxruntime gets these int8 codes as uint8
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        tensor = self.tensor
+        pieces = (
+            tensor.data.pieces() if isinstance(tensor, Weight) else iter([np.frombuffer(tensor.tobytes(), np.uint8)])
+        )
+        return map(shift, pieces) if self.is_shifted else pieces
+
+
+Entry = tuple[onnx.TensorProto, Large]
 
 
 def _in_files(entries: list[Entry]) -> list[list[Entry]]:
     files: list[list[Entry]] = []
     room = 0
     for entry in entries:
-        if entry[1].nbytes > room:
+        if entry[1].tensor.nbytes > room:
             files.append([])
             room = _FILE_BYTES
         files[-1].append(entry)
-        room -= entry[1].nbytes
+        room -= entry[1].tensor.nbytes
     return files
 
 
 def _write(path: Path, entries: list[Entry]) -> None:
     offsets = []
     with path.open("wb") as file:
-        for proto, tensor in entries:
+        for proto, large in entries:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets.append(file.tell())
-            if isinstance(tensor, Weight):
-                tensor.data.copy(file.write)
-            else:
-                file.write(tensor.tobytes())
+            file.writelines(piece.data for piece in large.pieces())
             proto.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in {"location": path.name, "offset": offsets[-1], "length": tensor.nbytes}.items():
+            for key, value in {"location": path.name, "offset": offsets[-1], "length": large.tensor.nbytes}.items():
                 proto.external_data.add(key=key, value=str(value))
     opened = functools.cache(lambda: DataFile(path, "a temporary copy of the weights"))
-    for (_, tensor), offset in zip(entries, offsets):
-        if isinstance(tensor, Weight):
-            tensor.data.leave_memory(lambda: Place(opened(), offset))  # noqa: B023
+    for (_, (tensor, is_shifted)), offset in zip(entries, offsets):
+        if isinstance(tensor, Weight) and tensor.data.is_in_memory:
+            tensor.data.move_to(Place(opened(), offset, is_shifted))
 
 
 def _remove(folder: str) -> None:
@@ -63,38 +75,43 @@ def _remove(folder: str) -> None:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
 
 
-def _with_entries(
-    model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]
-) -> tuple[onnx.ModelProto, list[Entry]]:
+def _with_entries(model: onnx.ModelProto, weights: Mapping[str, Large]) -> tuple[onnx.ModelProto, list[Entry]]:
     whole = onnx.ModelProto()
     whole.CopyFrom(model)
-    add = whole.graph.initializer.add
-    return whole, [(add(name=name, dims=t.shape.numpy(), data_type=t.dtype), t) for name, t in weights.items()]
+    entries = []
+    for name, large in weights.items():
+        dtype = ir.DataType.UINT8 if large.is_shifted else large.tensor.dtype
+        entries.append(
+            (whole.graph.initializer.add(name=name, dims=large.tensor.shape.numpy(), data_type=dtype), large)
+        )
+    return whole, entries
 
 
-def _save(model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol], folder: Path) -> str:
+def _save(model: onnx.ModelProto, weights: Mapping[str, Large], folder: Path) -> str:
     whole, entries = _with_entries(model, weights)
     side_by_side(lambda file: _write(folder / f"{file[0]}.data", file[1]), enumerate(_in_files(entries)))
     (path := folder / "island.onnx").write_bytes(whole.SerializeToString())
     return str(path)
 
 
-def _embed(model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> bytes:
+def _embed(model: onnx.ModelProto, weights: Mapping[str, Large]) -> bytes:
     whole, entries = _with_entries(model, weights)
-    for proto, tensor in entries:
-        proto.raw_data = tensor.tobytes()
+    for proto, large in entries:
+        proto.raw_data = b"".join(piece.tobytes() for piece in large.pieces())
     return whole.SerializeToString()
 
 
 @contextlib.contextmanager
-def with_weights(model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> Iterator[str | bytes]:
+def with_weights(model: onnx.ModelProto, weights: Mapping[str, Large]) -> Iterator[str | bytes]:
     """The model with these further initializers, to be opened inside the block. The files lose their names after it."""
-    total, path = sum(tensor.nbytes for tensor in weights.values()), None
+    total, path = sum(large.tensor.nbytes for large in weights.values()), None
     with contextlib.ExitStack() as cleanup:
         try:
             if total >= _WORTH_FILES:
                 cleanup.callback(_remove, folder := tempfile.mkdtemp(prefix="qdq_ep-"))
+                cleanup.callback(return_freed_memory)
                 path = _save(model, weights, Path(folder))
+                return_freed_memory()
         except OSError as error:
             if total > _MESSAGE_BYTES:
                 raise ModelError(

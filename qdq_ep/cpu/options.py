@@ -10,6 +10,7 @@ import onnxruntime as ort
 QUIET = 4  # onnxruntime logs each error that it also raises
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 KEEPS_PAIRS = "session.disable_double_qdq_remover"
+UNIT_FUSION = "QDQSelectorActionTransformer"
 UNSATURATED = "session.x64quantprecision"
 
 # Against optimizations that change results by more than rounding: docs/numerics.md.

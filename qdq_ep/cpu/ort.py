@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from ..errors import one_line
 from ..graph.load import ModelSource
-from .model_files import with_weights
+from .model_files import Large, with_weights
 from .options import KEEPS_PAIRS, borrowed, entry, literal_options
 
 # Optimizations that change results by more than rounding: docs/numerics.md.
@@ -110,7 +109,7 @@ class OrtSession:
         options: ort.SessionOptions,
         providers: Sequence[Any] = (),
         disabled_optimizers: Collection[str] = (),
-        weights: Mapping[str, ir.TensorProtocol] | None = None,
+        weights: Mapping[str, Large] | None = None,
         **settings: Any,
     ) -> None:
         """`weights` are further initializers of the model, too large to be put in it."""

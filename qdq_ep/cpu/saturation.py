@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from ..graph.graph import Graph, input_at, is_op, subgraphs
+from ..graph.weights import shift
 from . import ort
 from .rewriter import INTEGER_OPERANDS, Rewriter
 
@@ -67,16 +68,6 @@ def shifted_name(value: ir.Value) -> str:
     return f"{value.name}/qdq_ep.unsigned"
 
 
-def _shift(codes: np.ndarray | None) -> np.ndarray:
-    assert codes is not None
-    return codes.view(np.uint8) ^ np.uint8(128)
-
-
-def shifted_tensor(graph: Graph, value: ir.Value) -> ir.TensorProtocol:
-    assert value.shape is not None
-    return ir.LazyTensor(lambda: ir.Tensor(_shift(graph.constant(value))), ir.DataType.UINT8, value.shape)
-
-
 def unsigned_weights(
     rewriter: Rewriter, graph: Graph, node: ir.Node, shifted: Collection[ir.Value], literal: bool
 ) -> None:
@@ -90,7 +81,9 @@ def unsigned_weights(
         like = np.int8(0) if is_integer_op else graph.constant(node.inputs[1])
         inputs.extend([""] * (places[1] + 1 - len(inputs)))
         inputs[places[0]] = shifted_name(weights)
-        inputs[places[1]] = rewriter.constant(_shift(graph.constant(zero) if zero else np.zeros_like(like, np.int8)))
+        inputs[places[1]] = rewriter.constant(
+            shift(np.asarray(graph.constant(zero)) if zero else np.zeros_like(like, np.int8))
+        )
     elif is_integer_op and (literal or not graph.is_constant(weights)) and ort.saturates():
         inputs.extend([""] * (places[1] + 1 - len(inputs)))
         for index in places:

@@ -17,10 +17,11 @@ from . import ort
 from .empties import GUARD, Empties
 from .float_operands import harmful_optimizers
 from .fusion import exposed_values, misfused_values
+from .model_files import Large
 from .options import QUIET, UNSATURATED, entry
 from .reference import needs_reference
 from .rewrite import Form, node_protos
-from .saturation import shifted_name, shifted_tensor, shifted_weights
+from .saturation import shifted_name, shifted_weights
 
 _UNOPTIMIZED = {"graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL}
 
@@ -60,16 +61,15 @@ def _with_deferred(graph: Graph, nodes: list[ir.Node]) -> list[ir.Node]:
 
 def _constants(
     graph: Graph, nodes: list[ir.Node], shifted: Collection[ir.Value]
-) -> tuple[list[onnx.TensorProto], dict[str, ir.TensorProtocol]]:
+) -> tuple[list[onnx.TensorProto], dict[str, Large]]:
     """The small ones as initializers, and the large ones unread."""
     inside, small, large = set(nodes), [], {}
     for value in dict.fromkeys(value for node in nodes for value in graph.reads[node]):
         if value.producer() in inside or (stored := graph.stored(value)) is None:
             continue
-        if value in shifted:
-            large[shifted_name(value)] = shifted_tensor(graph, value)
-        elif graph.is_large(value):
-            large[str(value.name)] = ir.Tensor(stored) if isinstance(stored, np.ndarray) else stored
+        if graph.is_large(value):
+            tensor = ir.Tensor(stored) if isinstance(stored, np.ndarray) else stored
+            large[shifted_name(value) if value in shifted else str(value.name)] = Large(tensor, value in shifted)
         else:
             small.append(numpy_helper.from_array(np.asarray(graph.constant(value)), value.name))
     return small, large

@@ -1,11 +1,13 @@
 """Large tensors, of which the host keeps one copy at most: their bytes in memory, or their place in a file."""
 
+import ctypes
 import functools
 import os
+import platform
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
@@ -24,6 +26,7 @@ LARGE = 64 << 10  # bytes; a smaller tensor is simply kept as an array
 
 _PIECE = 1 << 20  # bytes; a copy through so much stays in the cache
 _MOST_THREADS = 8
+_SHIFT = np.uint8(128)
 
 
 def side_by_side(work: Callable[[T], object], items: Iterable[T]) -> None:
@@ -57,6 +60,12 @@ class DataFile:
 class Place(NamedTuple):
     file: DataFile
     offset: int
+    is_shifted: bool = False  # whether the file holds int8 values as uint8
+
+    def read_into(self, data: np.ndarray, start: int = 0) -> None:
+        self.file.read_into(data, self.offset + start)
+        if self.is_shifted:
+            data ^= _SHIFT
 
 
 class Bytes:
@@ -67,8 +76,12 @@ class Bytes:
         self._checksum: int | None = None
 
     @property
+    def is_in_memory(self) -> bool:
+        return isinstance(self._source, np.ndarray)
+
+    @property
     def is_unread(self) -> bool:
-        return isinstance(self._source, Place) and self._checksum is None
+        return not self.is_in_memory and self._checksum is None
 
     def _check(self, file: DataFile, checksum: int) -> None:
         if self._checksum not in (None, checksum):
@@ -80,27 +93,26 @@ class Bytes:
         if isinstance(source, np.ndarray):
             return source
         data = np.empty(self._count, np.uint8)
-        source.file.read_into(data, source.offset)
+        source.read_into(data)
         self._check(source.file, zlib.crc32(data.data))
         return data
 
-    def copy(self, write: Callable[[memoryview], object]) -> None:
-        source = self._source
+    def pieces(self) -> Iterator[np.ndarray]:
+        """Each is valid only until the next is asked for."""
+        source, starts = self._source, range(0, self._count, _PIECE)
         if isinstance(source, np.ndarray):
-            write(source.data)
+            yield from (source[start : start + _PIECE] for start in starts)
             return
         buffer, checksum = np.empty(_PIECE, np.uint8), 0
-        for start in range(0, self._count, _PIECE):
-            piece = buffer[: self._count - start]
-            source.file.read_into(piece, source.offset + start)
+        for start in starts:
+            source.read_into(piece := buffer[: self._count - start], start)
             checksum = zlib.crc32(piece.data, checksum)
-            write(piece.data)
+            yield piece
         self._check(source.file, checksum)
 
-    def leave_memory(self, copy: Callable[[], Place]) -> None:
-        """If they lie in memory, read them from this copy from now on."""
-        if isinstance(source := self._source, np.ndarray):
-            self._checksum, self._source = zlib.crc32(source.data), copy()
+    def move_to(self, copy: Place) -> None:
+        """Read them from this copy from now on."""
+        self._checksum, self._source = zlib.crc32(self.read().data), copy
 
 
 def as_tensor(data: Bytes, dtype: ir.DataType, shape: tuple[int, ...], name: str | None) -> ir.TensorProtocol:
@@ -119,7 +131,23 @@ class Weight(ir.LazyTensor):
         self.data = data
 
 
+def shift(codes: np.ndarray) -> np.ndarray:
+    """int8 codes as the uint8 codes that are 128 higher."""
+    return codes.view(np.uint8) ^ _SHIFT
+
+
+@functools.cache
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB for reuse, and most weights are such blocks."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def take_checksums(tensors: Iterable[ir.TensorProtocol]) -> None:
     """From now on, a change to the files of these tensors is found."""
     unread = [tensor.data for tensor in tensors if isinstance(tensor, Weight) and tensor.data.is_unread]
-    side_by_side(lambda data: data.copy(len), unread)
+    side_by_side(lambda data: sum(map(len, data.pieces())), unread)

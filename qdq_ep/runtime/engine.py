@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from ..cpu.island import CpuIsland, Oracle
-from ..cpu.options import options_among, safe_options
+from ..cpu.options import UNIT_FUSION, options_among, safe_options
 from ..cpu.saturation import may_saturate
 from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
@@ -155,6 +155,8 @@ class Engine:
             else:
                 options = options_among(len(self._on_cpu), self._saturates, self._widens_weights(island))
             providers, disabled = self.settings.providers, self.settings.disabled_optimizers
+            if self.claims and self.settings.placement == "qdq":  # no unit is left whole, and half a one is slower
+                disabled = [*disabled, UNIT_FUSION]
             made = CpuIsland(self.graph, key.nodes, key.outputs, options, providers, disabled_optimizers=disabled)
             return self._on_cpu.setdefault(key, made)
 

@@ -88,6 +88,8 @@ def test_weights_that_would_saturate_are_handed_over_unsigned(monkeypatch):
     engine = on_cpu(net.model(*products))
     assert len(saturation.shifted_weights(engine.graph, engine.graph.nodes)) == 2
     assert all((result == 255 * 127 * WIDTH).all() for result in engine.run(net.feed))
+    kept = [engine.graph.constant(value) for value in saturation.shifted_weights(engine.graph, engine.graph.nodes)]
+    assert all(np.array_equal(array, weights) for array in kept)
     assert saturation.may_saturate(engine.graph) and not saturation.may_saturate(graph_module.Graph(layers()[1]))
 
 

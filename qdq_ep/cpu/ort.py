@@ -48,18 +48,25 @@ def make_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelP
     return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
 
 
-def _probe(op_type: str, opset: int, **inputs: np.ndarray) -> np.ndarray:
-    constants = [numpy_helper.from_array(array, name) for name, array in inputs.items()]
-    node = helper.make_node(op_type, list(inputs), ["y"])
+def _probe(op_type: str, opset: int, /, *inputs: np.ndarray | np.generic, **given: Any) -> np.ndarray:
+    constants = [numpy_helper.from_array(np.asarray(array), f"x{index}") for index, array in enumerate(inputs)]
+    node = helper.make_node(op_type, [constant.name for constant in constants], ["y"], **given)
     graph = helper.make_graph([node], "probe", [], [helper.make_empty_tensor_value_info("y")], constants)
-    return OrtSession(make_model(graph, {"": opset}), literal_options(1)).run({})[0]
+    return OrtSession(make_model(graph, {node.domain: 1, "": opset}), literal_options(1)).run({})[0]
 
 
 @functools.cache
 def saturates() -> bool:
     """Whether this CPU's uint8 x int8 sums saturate, as they do on x86 without VNNI."""
     left, right = np.full((8, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)
-    return bool((_probe("MatMulInteger", 13, a=left, b=right) != 255 * 127 * 64).any())
+    return bool((_probe("MatMulInteger", 13, left, right) != 255 * 127 * 64).any())
+
+
+@functools.cache
+def softmax_overflows() -> bool:
+    parameters = np.float32(1 / 256), np.uint8(0)
+    certain = _probe("QLinearSoftmax", 13, np.ones(1, np.uint8), *parameters * 2, opset=13, domain="com.microsoft")
+    return certain.item() != 255
 
 
 @functools.cache
@@ -67,7 +74,7 @@ def newest_opset() -> int:
     """The newest opset in which onnxruntime still runs QuantizeLinear."""
     for opset in range(onnx.defs.onnx_opset_version(), 21, -1):
         with contextlib.suppress(OrtError):
-            _probe("QuantizeLinear", opset, x=np.ones(1, np.float32), scale=np.ones((), np.float32))
+            _probe("QuantizeLinear", opset, np.ones(1, np.float32), np.float32(1))
             return opset
     return 21
 

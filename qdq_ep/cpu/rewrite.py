@@ -1,7 +1,7 @@
 """Equal graphs for what onnxruntime would refuse or get wrong."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -11,11 +11,15 @@ from onnx import TensorProto, helper, numpy_helper
 from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op
 from . import empties
-from .fusion import clamped_bias
+from .fusion import clamped_bias, softmax_overflows
 from .rewriter import INTEGER_OPERANDS, Rewriter
 from .saturation import unsigned_weights
 
 _EXTREMES = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
+
+
+def _keeping_zeros(opset: int) -> dict[str, Any]:
+    return {"allowzero": 1} if opset >= 14 else {}
 
 
 def _batch_normalization(rewriter: Rewriter, node: ir.Node, opset: int) -> None:
@@ -43,7 +47,7 @@ def _batch_normalization(rewriter: Rewriter, node: ir.Node, opset: int) -> None:
     else:
         columns = rewriter.add("Concat", flat, rewriter.add("Shape", proto.input[1]), axis=0)
         proto.input[0] = rewriter.add("Reshape", proto.input[0], columns)
-    rewriter.wrap_output("Reshape", shape, **({"allowzero": 1} if opset >= 14 else {}))
+    rewriter.wrap_output("Reshape", shape, **_keeping_zeros(opset))
 
 
 def _is_several(parameter: ir.Value | None) -> bool:
@@ -113,6 +117,31 @@ def _backwards_to_the_start(rewriter: Rewriter, graph: Graph, node: ir.Node) -> 
             rewriter.node.input[2] = rewriter.constant(np.where(is_open, np.iinfo(ends.dtype).min, ends))
 
 
+def _softmax_axis(node: ir.Node) -> tuple[int, bool]:
+    """Of QLinearSoftmax, and whether the axes after it are merged with it."""
+    return node.attributes.get_int("axis", -1), node.attributes.get_int("opset", 0) < 13
+
+
+def _needs_float(graph: Graph, node: ir.Node) -> bool:
+    axis, is_merged = _softmax_axis(node)
+    can_be_spelled = (
+        "opset" in node.attributes and len(node.inputs) == 5 and (is_merged or graph.opset >= 13 or axis == -1)
+    )
+    return can_be_spelled and softmax_overflows(graph, node.inputs[0], axis, node.inputs[3])
+
+
+def _softmax_in_float(rewriter: Rewriter, node: ir.Node, opset: int) -> None:
+    """The Reshape keeps onnxruntime from fusing it again."""
+    axis, is_merged = _softmax_axis(node)
+    *operand, scale, zero = rewriter.node.input
+    x = rewriter.add("DequantizeLinear", *operand)
+    y = rewriter.add(
+        "Softmax", rewriter.add("Flatten", x, axis=axis) if is_merged else x, axis=1 if is_merged else axis
+    )
+    y = rewriter.add("Reshape", y, rewriter.add("Shape", x), **_keeping_zeros(opset))
+    rewriter.node = helper.make_node("QuantizeLinear", [y, scale, zero], rewriter.node.output, node.name)
+
+
 def _is_nan(rewriter: Rewriter) -> str:
     return rewriter.add("IsNaN", rewriter.add("Cast", rewriter.node.input[0], to=TensorProto.FLOAT))
 
@@ -169,7 +198,9 @@ def node_protos(graph: Graph, node: ir.Node, form: Form) -> list[onnx.NodeProto]
     for index in range(len(node.inputs)):
         if (node, index) in form.guarded:
             empties.guard(rewriter, index)
-    if form.careful:
+    if is_op(node, "QLinearSoftmax") and _needs_float(graph, node):
+        _softmax_in_float(rewriter, node, graph.opset)
+    elif form.careful:
         empties.withstand(rewriter, graph, node)
     if form.literal:
         _for_the_oracle(rewriter, graph, node)

@@ -183,6 +183,8 @@ class Runner:
         if known and known.uniforms is plan.uniforms:
             return known
         extents = Extents(plan.workgroups, []) if resident else Extents.of(plan)
+        if self._strays:  # as a stream of similar shapes would launch them
+            extents = extents._replace(workgroups=[count + 2 for count in extents.workgroups])
         if known:
             extents = known.recording.extents.widened(extents)
             if extents == known.recording.extents:

@@ -7,6 +7,7 @@ import pytest
 from support import Net, assert_identical, f32, oracle
 
 from qdq_ep import InputError
+from qdq_ep.cpu import ort
 from qdq_ep.cpu.empties import Empties
 from qdq_ep.cpu.float_operands import harmful_optimizers
 from qdq_ep.cpu.fusion import misfused_values
@@ -140,10 +141,18 @@ def test_a_float_output_that_also_feeds_a_transposed_quantizer_is_not_rounded(be
     assert_identical(ours, np.maximum(net.feed["input0"], 0))
 
 
-def test_a_fused_softmax_saturates(both):
-    net = Net()
-    x = net.dq(net.input(np.int8([[127, -128, -100, -128]])), 0.2, np.int8(0))
-    assert_identical(*both(net, net.q(net.op("Softmax", x), 0.001, np.int8(0))))
+@pytest.mark.parametrize("opset", [None, 11, 13], ids=["unit", "merged axes", "one axis"])
+@pytest.mark.parametrize(("length", "scale"), [(1, 1 / 256), (4, 0.001)])
+def test_a_softmax_over_a_short_row_does_not_overflow(both, monkeypatch, opset, length, scale):
+    monkeypatch.setattr(ort, "softmax_overflows", lambda: True)
+    net, codes = Net(), np.uint8([255, 0, 0, 0][:length]).reshape(1, -1, 1)
+    x, result = (net.input(codes, [1, "length", 1]), f32(0.2), np.uint8(0)), (f32(scale), np.uint8(0))
+    if opset:
+        y = net.op("QLinearSoftmax", *x, *result, axis=1, opset=opset, domain="com.microsoft")
+    else:
+        y = net.q(net.op("Softmax", net.dq(*x), axis=1), *result)
+    for ours in both(net, y):
+        assert_identical(ours, codes)
 
 
 def test_a_zero_point_for_each_row(both):

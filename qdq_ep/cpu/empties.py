@@ -53,7 +53,8 @@ def _is_filled(value: ir.Value) -> bool:
 def _may_empty(graph: Graph, node: ir.Node) -> bool:
     """Whether it can make an empty tensor of tensors that are not."""
     if is_op(node, "Pad", "Resize", "Split"):
-        given = graph.constant(node.inputs[-1 if is_op(node, "Resize") else min(1, len(node.inputs) - 1)])
+        # Its pads, scales or sizes.
+        given = graph.constant(node.inputs[-1] if is_op(node, "Resize") else input_at(node, 1))
         return given is None or not given.size or given.min() < (0 if is_op(node, "Pad") else 1)
     if is_op(node, "Slice") and (axes := graph.constant(input_at(node, 3))) is not None:
         shape = node.outputs[0].shape

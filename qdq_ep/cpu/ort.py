@@ -25,7 +25,10 @@ _IR_VERSION = 10
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
 _STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ")
 # A line of onnxruntime's source, then the function there: its whole signature, or its bare name.
-_SOURCE = re.compile(r"\S+\.(cc|h|cpp):\d+ ([^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])?|\S+) ")
+_SIGNATURE = (
+    r"((virtual|static|const|void|bool|int|\w+_t) )*\S*::[^()]*\(([^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])?"
+)
+_SOURCE = re.compile(rf"\S+\.(cc|h|cpp):\d+ ({_SIGNATURE}|\S+) ")
 _Session = ort.InferenceSession  # as it is now: a program may put our class in its place, for a library to find
 
 

@@ -99,6 +99,14 @@ def _join_groups(codes: np.ndarray, zero: np.ndarray, groups: int, joined: int) 
     return wide.reshape(columns, taps, -1)
 
 
+def _words_by_column(rows: np.ndarray) -> np.ndarray:
+    """From bytes as [group][column][depth] to words as [group][word][column]."""
+    if rows.strides[2] == 1:
+        return np.ascontiguousarray(rows).view(np.int32).transpose(0, 2, 1)
+    # A matrix lies by depth. Interleaving its rows is several times faster than transposing it twice.
+    return np.stack([rows[:, :, byte::4].transpose(0, 2, 1) for byte in range(4)], axis=3).view(np.int32)[..., 0]
+
+
 def pack_weights(
     read: Callable[[], np.ndarray], scale: np.ndarray | None, zero: np.ndarray | None, groups: int = 1,
     depthwise: bool = False,
@@ -127,7 +135,7 @@ def pack_weights(
         """As [group][word][column]."""
         filters = _signed(read()) if joined == 1 else _join_groups(_signed(read()), zeros, groups, joined)
         rows = _pad(_pad(filters, 2, 4).reshape(groups // joined, columns // groups * joined, -1), 2, STEP_BYTES)
-        return _pad(np.ascontiguousarray(rows).view(np.int32), 1, QUAD).transpose(0, 2, 1)
+        return _pad(_words_by_column(rows), 2, QUAD)
 
     if depthwise:
         buffer = Buffer(taps * round_up(columns, QUAD), by_tap)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ _KNOWN_ENTRIES = """
     session.qdqisint8allowed session.set_denormal_as_zero session.strict_shape_type_inference
     session.use_device_allocator_for_initializers session.use_env_allocators session.x64quantprecision
 """.split()
-_lock = threading.RLock()
+_locks: weakref.WeakKeyDictionary[ort.SessionOptions, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 def entry(options: ort.SessionOptions, key: str) -> str | None:
@@ -74,7 +75,7 @@ def options_among(others: int, saturates: bool, widens_weights: bool) -> ort.Ses
 def without_weights(options: ort.SessionOptions) -> ort.SessionOptions:
     """New options with the same settings, as far as they can be read, and no word on where weights lie."""
     twin = ort.SessionOptions()
-    with _lock:
+    with borrowed(options):
         for name, member in vars(ort.SessionOptions).items():
             if isinstance(member, property) and member.fset:
                 setattr(twin, name, getattr(options, name))
@@ -87,7 +88,7 @@ def without_weights(options: ort.SessionOptions) -> ort.SessionOptions:
 @contextlib.contextmanager
 def borrowed(options: ort.SessionOptions, **settings: Any) -> Iterator[None]:
     """The options with other settings for a while. Whatever opens a session with shared options does so in here."""
-    with _lock:
+    with _locks.setdefault(options, threading.RLock()):
         saved = {name: getattr(options, name) for name in settings}
         try:
             for name, value in settings.items():

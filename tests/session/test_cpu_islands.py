@@ -1,5 +1,7 @@
 """CPU islands are optimized, but not in the ways that change a quantized model's result."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import onnxruntime
@@ -11,6 +13,7 @@ from qdq_ep.cpu import ort
 from qdq_ep.cpu.empties import Empties
 from qdq_ep.cpu.float_operands import harmful_optimizers
 from qdq_ep.cpu.fusion import misfused_values
+from qdq_ep.cpu.options import borrowed
 from qdq_ep.graph.graph import Graph
 from qdq_ep.runtime.engine import Engine, Settings
 
@@ -126,6 +129,14 @@ def test_the_callers_own_entries_stand():
     (ours,) = Engine(Graph(model), Settings(options=options, cpu_only="under test")).run(net.feed)
     assert_identical(ours, onnxruntime.InferenceSession(model).run(None, net.feed)[0])
     assert (ours != oracle(model, net.feed)[0]).any()
+
+
+def test_a_model_opens_while_another_holds_its_own_options():
+    net = Net()
+    graph = Graph(net.model(net.op("Neg", net.input(f32([1])))))
+    with ThreadPoolExecutor() as threads, borrowed(onnxruntime.SessionOptions()):
+        engine = threads.submit(Engine, graph, Settings(cpu_only="under test")).result(60)
+    assert engine.cpu_islands[0].sessions
 
 
 @pytest.mark.parametrize("between", [[], ["Identity"], ["Transpose", "Transpose"]])

@@ -1,7 +1,7 @@
 """Consecutive nodes as one model for onnxruntime."""
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,14 @@ def _constants(
     return small, large
 
 
+def _names_read(protos: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    for proto in protos:
+        yield from proto.input
+        for body in (body for attribute in proto.attribute for body in (attribute.g, *attribute.graphs)):
+            yield from _names_read(body.node)
+            yield from (output.name for output in body.output)
+
+
 def _is_unchanged_since(graph: Graph, node: ir.Node, opset: int) -> bool:
     definition = schema(node.domain, node.op_type, graph.opset)
     # Newer versions of Q and DQ only add types, and nodes with those never reach onnxruntime.
@@ -109,7 +117,9 @@ class OrtSegment:
                 names = [copy if name == value.name else name for name in names] + [copy] * (value not in self.outputs)
             names += [str(value.name) for value in misfused_values(graph, nodes) if value.name not in names]
             disabled = [*disabled, *harmful_optimizers(graph, nodes)]
-        initializers, weights = _constants(graph, nodes, shifted)
+        small, weights = _constants(graph, nodes, shifted)
+        read = set(_names_read(protos))  # onnxruntime warns of each constant that a rewrite has left unread
+        initializers = [tensor for tensor in small if tensor.name in read]
         outputs = [onnx.ValueInfoProto(name=name) for name in names]
         body = helper.make_graph(protos, "island", self._infos, outputs, initializers)
 

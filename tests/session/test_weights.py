@@ -93,6 +93,15 @@ def test_weights_that_would_saturate_are_handed_over_unsigned(monkeypatch):
     assert saturation.may_saturate(engine.graph) and not saturation.may_saturate(graph_module.Graph(layers()[1]))
 
 
+def test_unsigned_weights_leave_nothing_for_onnxruntime_to_warn_of(monkeypatch, capfd):
+    monkeypatch.setattr(ort, "saturates", lambda: True)
+    net, weights = Net(), np.full((WIDTH, 256), 127, np.int8)
+    y = net.op("MatMulInteger", net.input(np.full((2, WIDTH), 255, np.uint8)), weights, None, np.int8(1))
+    engine = Engine(graph_module.Graph(net.model(y)), Settings(options=SessionOptions(), cpu_only="under test"))
+    assert (engine.run(net.feed)[0] == 255 * 126 * WIDTH).all()
+    assert capfd.readouterr().err == ""
+
+
 def traced_peak(work):
     """The most bytes that Python and numpy held at once, and those that they still hold."""
     gc.collect()

@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper
 
-from ..graph.graph import Graph, attributes, input_at, is_op, subgraphs
-from .rewriter import INTEGER_OPERANDS, Rewriter
+from ..graph.graph import Graph, attributes, dequantizer, input_at, is_op, subgraphs
+from .rewriter import INTEGER_OPERANDS, Rewriter, is_several
 
 GUARD = "qdq_ep.guard"  # in the name of each guard, and so in onnxruntime's message when one fails
 
@@ -27,23 +27,18 @@ _SIZED_BY_VALUES = """Compress ConstantOfShape Expand If Loop NonMaxSuppression 
     SequenceAt ConcatFromSequence Slice Split Tile TopK Unique Upsample""".split()
 
 
-def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    node = value.producer() if value else None
-    while node and is_op(node, *_SEEN_THROUGH):
-        node = node.inputs[0].producer() if node.inputs[0] else None
-    return node if is_op(node, "DequantizeLinear") else None
-
-
 def _fragile_uses(node: ir.Node, fused: bool) -> list[Use]:
     """The codes that must not be empty. A product fails only without depth, which its right operand shows."""
     if is_op(node, *_ELEMENTWISE):
         return [(node, index) for index in _ELEMENTWISE[node.op_type]]
     if is_op(node, *_PRODUCTS):
         return [(node, _PRODUCTS[node.op_type].weights)]
-    sources = [_dequantizer(value) for value in node.inputs[:2]] if fused and is_op(node, *_UNITS) else []
-    return [
-        (source, 0) for index, source in enumerate(sources) if source and index in _UNITS[node.op_type] and all(sources)
-    ]
+    if not fused or not is_op(node, *_UNITS):
+        return []
+    sources = [dequantizer(value, _SEEN_THROUGH) for value in node.inputs[:2]]
+    if not all(sources):
+        return []
+    return [(source, 0) for index, source in enumerate(sources) if source and index in _UNITS[node.op_type]]
 
 
 def _is_filled(value: ir.Value) -> bool:
@@ -98,10 +93,14 @@ class Empties:
         return self._reaches[empty]
 
 
+def _has_elements(rewriter: Rewriter, name: str) -> str:
+    return rewriter.add("Cast", rewriter.add("Size", name), to=TensorProto.BOOL)
+
+
 def guard(rewriter: Rewriter, index: int) -> None:
     """Pass an input through a Slice of all of it, whose step is 0, and so an error, if it is empty."""
     codes = rewriter.node.input[index]
-    is_filled = rewriter.add("Cast", rewriter.add("Size", codes), to=TensorProto.BOOL)
+    is_filled = _has_elements(rewriter, codes)
     step = rewriter.add("Reshape", rewriter.add("Cast", is_filled, to=TensorProto.INT64), rewriter.constant([1]))
     start, end = rewriter.constant([0]), rewriter.constant([2**63 - 1])
     rewriter.node.input[index] = rewriter.add("Slice", codes, start, end, start, step)
@@ -116,7 +115,7 @@ def _skip_if_empty(rewriter: Rewriter, node: ir.Node) -> None:
     proto, dtype = rewriter.node, node.outputs[0].dtype or TensorProto.UINT8
     operands = [rewriter.add("Cast", proto.input[i], to=TensorProto.FLOAT) for i in _ELEMENTWISE[node.op_type]]
     broadcast = rewriter.add("Sum", *operands)
-    is_filled = rewriter.add("Cast", rewriter.add("Size", broadcast), to=TensorProto.BOOL)
+    is_filled = _has_elements(rewriter, broadcast)
     name, proto.output[0] = proto.output[0], f"{broadcast}/filled"
     nothing = helper.make_node("Cast", [broadcast], [f"{broadcast}/empty"], to=dtype)
     branches = {"then_branch": _branch([proto]), "else_branch": _branch([nothing])}
@@ -128,7 +127,7 @@ def _deepen(rewriter: Rewriter, node: ir.Node) -> None:
     operands, given = _PRODUCTS[node.op_type], attributes(node)
     left, right = node.inputs[0], node.inputs[operands.weights]
     zero = input_at(node, operands.zero) if operands.zero else None
-    if not left or not right or not left.shape or not right.shape or (zero and zero.shape and zero.shape != (1,)):
+    if not left or not right or not left.shape or not right.shape or is_several(zero):
         return
     inputs = rewriter.node.input
     fill = [rewriter.add("Reshape", inputs[operands.zero], rewriter.constant(np.empty(0, np.int64)))] if zero else []

@@ -18,7 +18,7 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import ModelError
-from ..graph.weights import DataFile, Place, Weight, return_freed_memory, shift, side_by_side
+from ..graph.weights import DataFile, Place, Weight, point_to, return_freed_memory, shift, side_by_side
 
 _WORTH_FILES = 1 << 20  # bytes of weights
 _MESSAGE_BYTES = 2**31 - (64 << 20)  # what a message has room for, beside its nodes
@@ -60,9 +60,7 @@ def _write(path: Path, entries: list[Entry]) -> None:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets.append(file.tell())
             file.writelines(piece.data for piece in large.pieces())
-            proto.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in {"location": path.name, "offset": offsets[-1], "length": large.tensor.nbytes}.items():
-                proto.external_data.add(key=key, value=str(value))
+            point_to(proto, path.name, offset=offsets[-1], length=large.tensor.nbytes)
     opened = functools.cache(lambda: DataFile(path, "a temporary copy of the weights"))
     for (_, (tensor, is_shifted)), offset in zip(entries, offsets):
         if isinstance(tensor, Weight) and tensor.data.is_in_memory:

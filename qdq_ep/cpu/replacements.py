@@ -15,6 +15,7 @@ from onnx import helper
 
 from ..errors import InputError, ModelError
 from ..graph.tensors import slots
+from ..graph.weights import point_to
 from . import ort
 from .options import DATA_FOLDER, QUIET, entry, without_weights
 
@@ -34,10 +35,7 @@ def _stand_in(name: str, dtype: int = onnx.TensorProto.UINT8) -> onnx.TensorProt
 
 
 def _external(name: str, dtype: int, shape: Iterable[int], location: str, offset: int = 0) -> onnx.TensorProto:
-    proto = onnx.TensorProto(name=name, data_type=dtype, dims=shape, data_location=onnx.TensorProto.EXTERNAL)
-    proto.external_data.add(key="location", value=location)
-    proto.external_data.add(key="offset", value=str(offset))
-    return proto
+    return point_to(onnx.TensorProto(name=name, data_type=dtype, dims=shape), location, offset=offset)
 
 
 def _returning(initializers: list[onnx.TensorProto], inputs: Iterable[onnx.ValueInfoProto] = ()) -> bytes:

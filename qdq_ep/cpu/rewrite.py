@@ -12,7 +12,7 @@ from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op
 from . import empties
 from .fusion import clamped_bias, softmax_overflows
-from .rewriter import INTEGER_OPERANDS, Rewriter
+from .rewriter import INTEGER_OPERANDS, Rewriter, is_several
 from .saturation import unsigned_weights
 
 _EXTREMES = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
@@ -50,10 +50,6 @@ def _batch_normalization(rewriter: Rewriter, node: ir.Node, opset: int) -> None:
     rewriter.wrap_output("Reshape", shape, **_keeping_zeros(opset))
 
 
-def _is_several(parameter: ir.Value | None) -> bool:
-    return bool(parameter and parameter.shape and parameter.shape != (1,))
-
-
 def _for_each_row(rewriter: Rewriter, node: ir.Node, index: int, to: int) -> str:
     """A parameter of the left operand, shaped to broadcast against the product."""
     parameter, right = node.inputs[index], node.inputs[INTEGER_OPERANDS[node.op_type].weights]
@@ -77,7 +73,7 @@ def _row_zero_points(rewriter: Rewriter, node: ir.Node) -> None:
     shift = rewriter.add("Mul", _for_each_row(rewriter, node, operands.zero, TensorProto.INT32), columns)
     if is_op(node, "QLinearMatMul"):
         right_scale, scale = (rewriter.add("Cast", inputs[index], to=TensorProto.FLOAT) for index in (4, 6))
-        rewriter.wrap_output("QuantizeLinear", scale, inputs[7], axis=-2 if _is_several(node.inputs[6]) else 0)
+        rewriter.wrap_output("QuantizeLinear", scale, inputs[7], axis=-2 if is_several(node.inputs[6]) else 0)
         rewriter.wrap_output(
             "Mul", rewriter.add("Mul", _for_each_row(rewriter, node, 1, TensorProto.FLOAT), right_scale)
         )
@@ -102,9 +98,9 @@ def _several_zero_points(rewriter: Rewriter, node: ir.Node) -> None:
     x, weights = node.inputs[0], input_at(node, operands.weights)
     if not x or not weights:
         return
-    if is_op(node, "MatMulInteger", "QLinearMatMul") and x.dtype and _is_several(input_at(node, operands.zero)):
+    if is_op(node, "MatMulInteger", "QLinearMatMul") and x.dtype and is_several(input_at(node, operands.zero)):
         _row_zero_points(rewriter, node)
-    elif is_op(node, "ConvInteger") and weights.shape and _is_several(input_at(node, operands.weights_zero)):
+    elif is_op(node, "ConvInteger") and weights.shape and is_several(input_at(node, operands.weights_zero)):
         _filter_zero_points(rewriter, len(weights.shape))
 
 
@@ -146,7 +142,7 @@ def _is_nan(rewriter: Rewriter) -> str:
     return rewriter.add("IsNaN", rewriter.add("Cast", rewriter.node.input[0], to=TensorProto.FLOAT))
 
 
-def _propagate_nan(rewriter: Rewriter, node: ir.Node, dtype: np.dtype) -> None:
+def _propagate_nan(rewriter: Rewriter, node: ir.Node) -> None:
     """onnxruntime's maximum depends on where a NaN lies, and that of a pool of minus infinity on the pool's size."""
     x, *others = rewriter.node.input
     op_type = "ReduceMax" if is_op(node, "ReduceMin") else node.op_type
@@ -155,7 +151,7 @@ def _propagate_nan(rewriter: Rewriter, node: ir.Node, dtype: np.dtype) -> None:
         found = rewriter.again(op_type, rewriter.add("Cast", flags, to=TensorProto.FLOAT), *others)
         return rewriter.add("Greater", found, rewriter.constant(np.float32(0)))
 
-    lowest, nan = (rewriter.constant(dtype.type(value)) for value in (-np.inf, np.nan))
+    lowest, nan = (rewriter.constant(np.float32(value)) for value in (-np.inf, np.nan))
     rewriter.wrap_output("Where", anywhere(_is_nan(rewriter)), nan, position=2)
     if "Pool" in op_type and not attributes(node).get("dilations"):
         rewriter.wrap_output("Where", anywhere(rewriter.add("Greater", x, lowest)), lowest, position=1)
@@ -176,7 +172,7 @@ def _for_the_oracle(rewriter: Rewriter, graph: Graph, node: ir.Node) -> None:
             if attribute.name == "accuracy_level":  # a licence to round the activations, which the oracle declines
                 attribute.i = 1
     elif is_op(node, *_EXTREMES) and dtype == dtypes.FLOAT and graph.opset >= 9:
-        _propagate_nan(rewriter, node, dtype.numpy())
+        _propagate_nan(rewriter, node)
     elif is_op(node, "DynamicQuantizeLinear", "DynamicQuantizeMatMul") and graph.opset >= 9:
         _ignore_nan(rewriter)
 

@@ -27,6 +27,10 @@ INTEGER_OPERANDS = {
 }
 
 
+def is_several(parameter: ir.Value | None) -> bool:
+    return bool(parameter and parameter.shape and parameter.shape != (1,))
+
+
 class Rewriter:
     def __init__(self, node: ir.Node) -> None:
         self.node = ir.serde.serialize_node(node)

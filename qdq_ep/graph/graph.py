@@ -41,6 +41,20 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def producers(value: ir.Value | None, through: Collection[str]) -> list[ir.Node]:
+    """Its producer, and on up the first inputs for as long as the ops are among `through`."""
+    path = []
+    while node := value.producer() if value else None:
+        path.append(node)
+        value = node.inputs[0] if is_op(node, *through) else None
+    return path
+
+
+def dequantizer(value: ir.Value | None, through: Collection[str]) -> ir.Node | None:
+    """The DequantizeLinear whose result reaches it through those ops alone."""
+    return next((node for node in producers(value, through) if is_op(node, "DequantizeLinear")), None)
+
+
 def attributes(node: ir.Node) -> dict[str, Any]:
     return {
         name: attribute.value.numpy() if attribute.type == ir.AttributeType.TENSOR else attribute.value

@@ -131,6 +131,14 @@ class Weight(ir.LazyTensor):
         self.data = data
 
 
+def point_to(proto: onnx.TensorProto, location: str, **place: int) -> onnx.TensorProto:
+    """Make it external data, with an offset or a length. onnx's own helper wants the bytes to be there first."""
+    proto.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, **place}.items():
+        proto.external_data.add(key=key, value=str(value))
+    return proto
+
+
 def shift(codes: np.ndarray) -> np.ndarray:
     """int8 codes as the uint8 codes that are 128 higher."""
     return codes.view(np.uint8) ^ _SHIFT

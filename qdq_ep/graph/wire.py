@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
-from .weights import LARGE
+from .weights import LARGE, point_to
 
 # The location of each tensor that was taken out, whose offset is its place among the others. No file can know it.
 DETACHED = uuid.uuid4().hex
@@ -57,10 +57,7 @@ class _Reader:
         self.detached.append(data := np.empty(count, np.uint8))
         self._advance(count, self._stream.readinto(data.data))
         data.flags.writeable = False
-        marker = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
-        marker.external_data.add(key="location", value=DETACHED)
-        marker.external_data.add(key="offset", value=str(len(self.detached) - 1))
-        return marker.SerializeToString()
+        return point_to(onnx.TensorProto(), DETACHED, offset=len(self.detached) - 1).SerializeToString()
 
     def message(self, kind: Descriptor, end: int = _LONGEST, depth: int = 0) -> bytes:
         """Up to `end`; the outermost one may stop wherever the stream does."""

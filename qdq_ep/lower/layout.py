@@ -119,10 +119,8 @@ def window(view: View, axis: int, start: Size, size: Size, step: int = 1, overha
         return None
     shape, strides = list(view.shape), list(view.strides)
     shape[axis], strides[axis] = size, view.strides[axis] * step
-    offset, overhangs = (
-        view.offset + start * view.strides[axis],
-        view.overhangs or (overhangs and not same(strides[axis], 0)),
-    )
+    offset = view.offset + start * view.strides[axis]
+    overhangs = view.overhangs or (overhangs and not same(strides[axis], 0))
     return replace(view, shape=tuple(shape), strides=tuple(strides), offset=offset, overhangs=overhangs)
 
 

@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..errors import Declined
-from ..graph.graph import Graph, is_op
+from ..graph.graph import Graph, is_op, producers
 from ..graph.partition import Island, components, partition
 from ..lower.assumptions import Assumption
-from .conv import operand_path
+from .conv import VIEW_OPS
 from .registry import OPS, require
 from .reliance import relies_on
 from .shapes import shape_nodes
@@ -99,7 +99,7 @@ class Claims:
                 is_known = producer not in self.claimed or producer in self._shape_nodes
                 require(is_known, f"its input {index} is computed on the GPU, but is needed to plan the kernel")
             elif is_op(node, "Conv", "ConvTranspose") and index < 2:
-                is_claimed = all(step in self.claimed for step in operand_path(value))
+                is_claimed = all(step in self.claimed for step in producers(value, VIEW_OPS))
                 require(is_claimed, "its operands are dequantized on the CPU")
 
     def _decline(self, node: ir.Node, reason: str) -> None:

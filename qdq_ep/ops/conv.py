@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..dtypes import INT32
-from ..graph.graph import Graph, is_op
+from ..graph.graph import Graph, dequantizer
 from ..lower import layout
 from ..lower.builder import Builder
 from ..lower.constants import Known
@@ -22,20 +22,7 @@ from .gemm import Operand, Weights
 from .registry import op, require
 from .window import Window, as_image, check_dimensions, in_two_dimensions, input_sizes, result_shape, slide, split_pads
 
-_VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
-
-
-def operand_path(value: ir.Value | None) -> list[ir.Node]:
-    """The nodes that an operand comes through: the last that does not merely move it, and those after that."""
-    path = []
-    while node := value.producer() if value else None:
-        path.append(node)
-        value = node.inputs[0] if is_op(node, *_VIEW_OPS) else None
-    return path[::-1]
-
-
-def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    return next((node for node in operand_path(value)[:1] if is_op(node, "DequantizeLinear")), None)
+VIEW_OPS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split", "MaxPool")
 
 
 def check_weights(graph: Graph, node: ir.Node, values: Sequence[ir.Value | None]) -> None:
@@ -45,7 +32,7 @@ def check_weights(graph: Graph, node: ir.Node, values: Sequence[ir.Value | None]
 
 
 def _check_unit(graph: Graph, node: ir.Node) -> None:
-    x, weights = _dequantizer(node.inputs[0]), _dequantizer(node.inputs[1])
+    x, weights = dequantizer(node.inputs[0], VIEW_OPS), dequantizer(node.inputs[1], VIEW_OPS)
     require(x and weights, f"a float {node.op_type} is onnxruntime's; quantize its input and its weights")
     assert x and weights and x.inputs[0] and weights.inputs[0]
     require(x.inputs[0].dtype in dtypes.BYTES, "its activations are not 8-bit integers")

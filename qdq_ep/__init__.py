@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from .binding import IOBinding, OrtValue
     from .graph.declared import ModelMetadata, NodeArg
     from .session import InferenceSession, get_available_providers
-    from .tools.accuracy import Accuracy, measure_accuracy
-    from .tools.bench import Benchmark, bench
-    from .tools.comparison import Comparison, compare
-    from .tools.explanation import Explanation, explain
-    from .tools.profiling import Profile, profile
+    from .tools.accuracy.measurement import Accuracy, measure_accuracy
+    from .tools.bench.benchmark import Benchmark, bench
+    from .tools.compare.comparison import Comparison, compare
+    from .tools.explain.explanation import Explanation, explain
+    from .tools.profile.profiling import Profile, profile
 
 # Imported on first use, so that `qdq-ep --help` does not wait for onnx and onnxruntime.
 _LAZY = {
@@ -23,11 +23,11 @@ _LAZY = {
     ".binding": ("IOBinding", "OrtValue"),
     ".graph.declared": ("ModelMetadata", "NodeArg"),
     ".session": ("InferenceSession", "get_available_providers"),
-    ".tools.accuracy": ("Accuracy", "measure_accuracy"),
-    ".tools.bench": ("Benchmark", "bench"),
-    ".tools.comparison": ("Comparison", "compare"),
-    ".tools.explanation": ("Explanation", "explain"),
-    ".tools.profiling": ("Profile", "profile"),
+    ".tools.accuracy.measurement": ("Accuracy", "measure_accuracy"),
+    ".tools.bench.benchmark": ("Benchmark", "bench"),
+    ".tools.compare.comparison": ("Comparison", "compare"),
+    ".tools.explain.explanation": ("Explanation", "explain"),
+    ".tools.profile.profiling": ("Profile", "profile"),
 }
 
 __all__ = [

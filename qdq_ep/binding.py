@@ -6,7 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime
@@ -16,11 +16,8 @@ from . import dtypes
 from .errors import Declined, GpuFault, InputError
 from .gpu.adapters import find_adapter, open_device
 from .gpu.resident import GpuArray
-from .graph.declared import element_name
+from .graph.declared import NodeArg, element_name
 from .runtime.feeds import Holder, native, require_memory, unknown_name
-
-if TYPE_CHECKING:
-    from .session import InferenceSession
 
 GPU = "wgpu"
 # A program that was written for another GPU provider keeps its name for the device.
@@ -141,10 +138,18 @@ def _at_pointer(name: str, device_type: str, element_type: Any, shape: Sequence[
     return OrtValue(np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pointer)).view(dtype).reshape(shape))
 
 
+class Bindable(Protocol):
+    """What a binding asks of its session."""
+
+    def get_inputs(self) -> list[NodeArg]: ...
+    def get_outputs(self) -> list[NodeArg]: ...
+    def get_overridable_initializers(self) -> list[NodeArg]: ...
+
+
 class IOBinding:
     """The inputs and outputs of `session.run_with_iobinding`. Give each thread its own."""
 
-    def __init__(self, session: "InferenceSession") -> None:
+    def __init__(self, session: Bindable) -> None:
         self.session = session
         self._known = {
             "input": [arg.name for arg in [*session.get_inputs(), *session.get_overridable_initializers()]],

@@ -10,8 +10,7 @@ from typing import Any, Self
 import onnxruntime
 
 from .binding import IOBinding, OrtValue
-from .cpu.options import safe_options
-from .cpu.ort import OrtError, saturates, save_optimized
+from .cpu.ort import saturates, save_optimized
 from .cpu.replacements import Adapters, Replacements
 from .errors import InputError, ModelError, one_line
 from .gpu.adapters import list_adapters
@@ -20,6 +19,8 @@ from .graph.graph import Graph, overridable
 from .graph.load import Loaded, ModelSource, read
 from .graph.tensors import drop_tensors, slots
 from .graph.weights import return_freed_memory, take_checksums
+from .ort.opening import OrtError
+from .ort.options import safe_options
 from .runtime.engine import Engine, Settings
 from .runtime.explain import NodeRecord, explain
 from .runtime.feeds import unknown_name

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 import qdq_ep
 from qdq_ep.cpu.island import Oracle
 from qdq_ep.graph.graph import Graph
-from qdq_ep.tools.verdict import distance, verify
+from qdq_ep.tools.compare.verdict import distance, verify
 
 f32 = np.float32
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..tools.accuracy import Accuracy, TensorAccuracy
+from ..tools.accuracy.measurement import Accuracy, TensorAccuracy
 from . import text
 from .report import Chart, Column, Fact, Report, Table
 

@@ -1,6 +1,6 @@
 """The report of `bench`."""
 
-from ..tools.bench import Benchmark
+from ..tools.bench.benchmark import Benchmark
 from . import text
 from .report import Column, Report, Table
 

@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..compiler import library
 from ..errors import InputError
 from ..gpu.adapters import Adapter
-from ..lower import library
-from ..tools.kernel_cases import KernelTiming
+from ..tools.kernels.cases import KernelTiming
 from . import text
 from .report import Column, Report, Table
 

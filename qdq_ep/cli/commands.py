@@ -13,7 +13,7 @@ from .options import Adapter, Dim, Html, Input, Inputs, Json, Model, Placement, 
 
 if TYPE_CHECKING:
     from ..session import InferenceSession
-    from ..tools.explanation import Explanation
+    from ..tools.explain.explanation import Explanation
     from .report import Report
 
 FAILED, BAD_INPUT = 1, 2
@@ -83,7 +83,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once, and summarize its outputs."""
-    from ..tools.explanation import explain
+    from ..tools.explain.explanation import explain
     from . import feeds, output, results
 
     output.check_destinations(npz)
@@ -118,7 +118,7 @@ def explain(
     html: Html = None,
 ) -> None:
     """Show where each node runs, and why."""
-    from ..tools.explanation import explain
+    from ..tools.explain.explanation import explain
     from . import explain_view, feeds, output
 
     output.check_destinations(html)
@@ -150,7 +150,7 @@ def profile(
     html: Html = None,
 ) -> None:
     """Show where a run's time goes."""
-    from ..tools.profiling import profile
+    from ..tools.profile.profiling import profile
     from . import feeds, output, profile_view, terminal
 
     output.check_destinations(html, trace)
@@ -189,7 +189,7 @@ def compare(
 ) -> None:
     """Check each kernel against onnxruntime, and find lost accuracy."""
     from ..graph.load import read
-    from ..tools.comparison import compare
+    from ..tools.compare.comparison import compare
     from . import compare_view, feeds, output, terminal
 
     output.check_destinations(html, folder=save_case)
@@ -223,7 +223,7 @@ def bench(
 ) -> None:
     """Time a model beside onnxruntime's CPU and WebGPU providers."""
     from ..graph.graph import Graph
-    from ..tools.bench import bench
+    from ..tools.bench.benchmark import bench
     from . import bench_view, feeds
     from .terminal import progress
 
@@ -242,7 +242,7 @@ def kernels(
     as_json: Json = False,
 ) -> None:
     """List the kernel packages, their variants and their files."""
-    from ..tools.kernel_cases import bench_kernels, wgsl_of
+    from ..tools.kernels.cases import bench_kernels, wgsl_of
     from . import catalog, terminal
 
     if wgsl is not None:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from ..tools.comparison import Comparison
-from ..tools.drift import Drift, Gap
-from ..tools.verdict import BadElement, Check
+from ..tools.compare.comparison import Comparison
+from ..tools.compare.drift import Drift, Gap
+from ..tools.compare.verdict import BadElement, Check
 from . import accuracy_view, text
 from .report import Chart, Column, Fact, Report, Table
 

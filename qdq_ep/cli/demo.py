@@ -6,8 +6,8 @@ import numpy as np
 
 from ..demo import IMAGES_PATH, MODEL_PATH
 from ..session import InferenceSession
-from ..tools.comparison import Comparison, compare
-from ..tools.explanation import Explanation, explain
+from ..tools.compare.comparison import Comparison, compare
+from ..tools.explain.explanation import Explanation, explain
 from . import compare_view, explain_view, terminal
 from .report import Fact, Report
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..runtime.explain import NodeRecord
-from ..tools.explanation import Explanation, IslandSummary
+from ..tools.explain.explanation import Explanation, IslandSummary
 from . import text
 from .report import Chart, Column, Fact, Report, Table
 

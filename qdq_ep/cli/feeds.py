@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import InputError
 from ..graph.graph import Graph
-from ..tools.input_files import Arrays, FeedFiles, feed_files, read_array, retyped
-from ..tools.random_inputs import complete_feed
+from ..tools.inputs.files import Arrays, FeedFiles, feed_files, read_array, retyped
+from ..tools.inputs.random import complete_feed
 from .terminal import note
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import asdict
 
-from ..tools.kernel_times import KernelProfile
-from ..tools.profiling import OVERLAP, Ceilings, Profile
+from ..tools.profile.kernel_times import KernelProfile
+from ..tools.profile.profiling import OVERLAP, Ceilings, Profile
 from . import text
 from .report import Chart, Column, Fact, Report, Table
 

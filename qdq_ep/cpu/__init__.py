@@ -1,1 +1,1 @@
-"""CPU islands and the oracle. The only maker of onnxruntime sessions."""
+"""CPU islands and the oracle."""

@@ -12,8 +12,9 @@ import onnxruntime
 from ..errors import InputError, ModelError, one_line
 from ..graph.graph import Graph
 from ..graph.types import schema
+from ..ort.opening import OrtError
+from ..ort.options import literal_options
 from . import ort
-from .options import literal_options
 from .reference import ReferenceNode, needs_reference
 from .segment import OrtSegment, Setup
 
@@ -75,7 +76,7 @@ class CpuIsland:
         """One session if onnxruntime takes them all; else halve them until what it refuses stands alone."""
         try:
             return [self._segment(nodes, examples)]
-        except ort.OrtError as error:
+        except OrtError as error:
             halves = nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]
             node = nodes[0]
             if len(nodes) > 1 and all(v.type or v in examples for v in self.graph.boundary(halves[1])):
@@ -96,7 +97,7 @@ class CpuIsland:
                 continue
             try:
                 values.update(zip(segment.outputs, segment.run(values, run_options)))
-            except ort.OrtError as error:
+            except OrtError as error:
                 raise InputError(f"{self.graph.label}: {error}") from error
         return [values[value] for value in self.outputs]
 

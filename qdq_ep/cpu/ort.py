@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import re
 import time
 import uuid
 from collections.abc import Collection, Mapping, Sequence
@@ -14,41 +13,17 @@ import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from ..errors import one_line
 from ..graph.load import ModelSource
+from ..ort.opening import OrtError, cause, make_model, open_session
+from ..ort.options import borrowed, literal_options
 from .model_files import Large, with_weights
-from .options import KEEPS_PAIRS, borrowed, entry, literal_options
 
-# Optimizations that change results by more than rounding: docs/numerics.md.
-_UNSAFE_OPTIMIZERS = ("DoubleQDQPairsRemover", "QDQPropagationTransformer")
-_IR_VERSION = 10
 _NARROW_TYPES = ("(bfloat16", "(float8", "(float6", "(float4", "int4)", "int2)")
-_STATUS = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ")
-# A line of onnxruntime's source, then the function there: its whole signature, or its bare name.
-_SIGNATURE = (
-    r"((virtual|static|const|void|bool|int|\w+_t) )*\S*::[^()]*\(([^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])?"
-)
-_SOURCE = re.compile(rf"\S+\.(cc|h|cpp):\d+ ({_SIGNATURE}|\S+) ")
-_Session = ort.InferenceSession  # as it is now: a program may put our class in its place, for a library to find
-
-
-class OrtError(Exception):
-    """onnxruntime's exceptions have no public base class."""
-
-
-def cause(error: Exception) -> str:
-    """onnxruntime's message, without the places in its source that come before the explanation."""
-    return one_line(_SOURCE.sub("", _STATUS.sub("", " ".join(str(error).split()))) or error)
 
 
 def is_narrow(dtype: np.dtype) -> bool:
     """Whether it is one of ml_dtypes' types, which onnxruntime's `run` does not convert."""
     return dtype.isbuiltin == 2
-
-
-def make_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
-    imports = [helper.make_opsetid(*item) for item in opsets.items()]
-    return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
 
 
 def _probe(op_type: str, opset: int, /, *inputs: np.ndarray | np.generic, **given: Any) -> np.ndarray:
@@ -87,24 +62,6 @@ def from_ort_value(value: ort.OrtValue) -> np.ndarray:
         return value.numpy().copy()
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return numpy_helper.to_array(helper.make_tensor("", value.element_type(), value.shape(), data, raw=True)).copy()
-
-
-def open_session(
-    model: Any, options: ort.SessionOptions, providers: Sequence[Any], disabled: Collection[str] = (), **settings: Any
-) -> ort.InferenceSession:
-    """With `settings` in place of those of the options."""
-    merges_pairs = entry(options, KEEPS_PAIRS) == "0"
-    try:
-        with borrowed(options, **settings):
-            return _Session(
-                model,
-                options,
-                providers=[*providers],
-                disabled_optimizers=[*_UNSAFE_OPTIMIZERS[merges_pairs:], *disabled],
-                enable_fallback=False,  # it would print, and try again with every optimizer on
-            )
-    except Exception as error:
-        raise OrtError(cause(error)) from error
 
 
 def save_optimized(model: ModelSource, options: ort.SessionOptions, providers: Sequence[Any]) -> None:

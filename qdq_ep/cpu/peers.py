@@ -6,7 +6,7 @@ import onnx
 import onnxruntime as ort
 
 from ..graph.load import ModelSource
-from .options import QUIET
+from ..ort.options import QUIET
 
 
 def _open(model: ModelSource, options: ort.SessionOptions, providers: list[str] | None) -> ort.InferenceSession:

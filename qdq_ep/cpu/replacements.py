@@ -16,8 +16,9 @@ from onnx import helper
 from ..errors import InputError, ModelError
 from ..graph.tensors import slots
 from ..graph.weights import point_to
+from ..ort.opening import OrtError, cause, make_model, open_session
+from ..ort.options import DATA_FOLDER, QUIET, entry, without_weights
 from . import ort
-from .options import DATA_FOLDER, QUIET, entry, without_weights
 
 _UNREPLACED = (0, 1, 0, 2, 0, 3)  # the shape of a stand-in
 _PROBING = {
@@ -41,11 +42,11 @@ def _external(name: str, dtype: int, shape: Iterable[int], location: str, offset
 def _returning(initializers: list[onnx.TensorProto], inputs: Iterable[onnx.ValueInfoProto] = ()) -> bytes:
     outputs = [onnx.ValueInfoProto(name=proto.name) for proto in initializers]
     graph = helper.make_graph([], "probe", list(inputs), outputs, initializers)
-    return ort.make_model(graph, {"": 21}).SerializeToString()
+    return make_model(graph, {"": 21}).SerializeToString()
 
 
 def _open(model: str | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
-    return ort.open_session(model, options, [], **_PROBING)
+    return open_session(model, options, [], **_PROBING)
 
 
 def _fetch(
@@ -55,7 +56,7 @@ def _fetch(
     try:
         values = session.run_with_ort_values(names, {}, run_options) if names else []
     except Exception as error:  # onnxruntime's exceptions have no public base class
-        raise ort.OrtError(ort.cause(error)) from error
+        raise OrtError(cause(error)) from error
     return {name: ort.from_ort_value(v) for name, v in zip(names, values) if tuple(v.shape()) != _UNREPLACED}
 
 
@@ -78,7 +79,7 @@ class Replacements:
         """Of a model whose data is nowhere. Options that bring external data of their own fail on it otherwise."""
         try:
             _open(_returning([_external("qdq_ep", onnx.TensorProto.UINT8, [1], "qdq_ep.nowhere")]), options)
-        except ort.OrtError as error:
+        except OrtError as error:
             return str(error)
         return None
 
@@ -92,7 +93,7 @@ class Replacements:
         external = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, ir.ExternalTensor)}
         try:
             new = self._ask(tensors, external) if self._brings_external_data else self._ask_by_name(tensors)
-        except ort.OrtError as error:
+        except OrtError as error:
             raise ModelError(f"onnxruntime refuses it with these options: {error}") from error
         for slot in named:
             if slot.name in new:
@@ -122,7 +123,7 @@ class Replacements:
                 path.write_bytes(probe("blank", int(path.stem)))
             try:
                 sessions = [_open(str(path), self._options) for path in paths]
-            except ort.OrtError:  # the options hold whole files, or name their folder: all data comes from there
+            except OrtError:  # the options hold whole files, or name their folder: all data comes from there
                 return _fetch(_open(probe(None), self._options), list(names))
             new = _fetch(sessions[0], inner)
             for name in external:
@@ -152,9 +153,9 @@ class Adapters:
         try:
             _fetch(self._inputless, ["qdq_ep"], run_options)  # quick, and fails only if something is fed
             return {}
-        except ort.OrtError:
+        except OrtError:
             pass
         try:
             return _fetch(self._echo, self._names, run_options)
-        except ort.OrtError as error:
+        except OrtError as error:
             raise InputError(f"the run options do not fit the model: {error}") from error

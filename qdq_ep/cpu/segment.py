@@ -13,12 +13,13 @@ from onnx import helper, numpy_helper
 from .. import dtypes
 from ..graph.graph import Graph, is_op
 from ..graph.types import schema
+from ..ort.opening import OrtError, make_model
+from ..ort.options import QUIET, UNSATURATED, entry
 from . import ort
 from .empties import GUARD, Empties
 from .float_operands import harmful_optimizers
 from .fusion import exposed_values, misfused_values
 from .model_files import Large
-from .options import QUIET, UNSATURATED, entry
 from .reference import needs_reference
 from .rewrite import Form, node_protos
 from .saturation import shifted_name, shifted_weights
@@ -125,12 +126,12 @@ class OrtSegment:
 
         def in_opsets(opsets: Mapping[str, int]) -> ort.OrtSession:
             settings = _UNOPTIMIZED if careful else {}
-            return ort.OrtSession(ort.make_model(body, opsets), options, providers, disabled, weights, **settings)
+            return ort.OrtSession(make_model(body, opsets), options, providers, disabled, weights, **settings)
 
         opsets = {"": 15, **graph.model.opset_imports}
         try:
             return in_opsets(opsets)
-        except ort.OrtError:
+        except OrtError:
             older = ort.newest_opset()
             if graph.opset <= older or not all(_is_unchanged_since(graph, node, older) for node in nodes):
                 raise
@@ -149,7 +150,7 @@ class OrtSegment:
         if not (empty and self._empties.reach_a_kernel(empty)):
             try:
                 return self.sessions[0].run(feed, run_options or self._quiet)
-            except ort.OrtError as error:
+            except OrtError as error:
                 # Some fused float kernels refuse an empty tensor that their parts take.
                 if GUARD not in str(error) and (not empty or self._setup.literal):
                     raise

@@ -5,8 +5,8 @@ import timeit
 
 import numpy as np
 
-from ..lower.program import Dispatch
-from ..lower.tensor import Buffer
+from ..compiler.program import Dispatch
+from ..compiler.tensor import Buffer
 from . import probes
 from .device import Device
 from .probes import THREADS

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import wgpu
 
-from ..lower import layout
-from ..lower.program import Plan
+from ..compiler import layout
+from ..compiler.program import Plan
 from .device import Pipeline, padded
 
 STATUS_BYTES = 16  # they lead the readback

@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import wgpu
 
+from ..compiler import library
+from ..compiler.program import Dispatch, Limits
 from ..errors import GpuFault, one_line
-from ..lower import library
-from ..lower.program import Dispatch, Limits
 from .checking import with_checks
 
 T = TypeVar("T")

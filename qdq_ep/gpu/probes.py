@@ -5,11 +5,11 @@ from collections.abc import Collection
 import numpy as np
 
 from .. import dtypes
-from ..lower import library
-from ..lower.dims import Symbols
-from ..lower.program import Dispatch, Limits, Output, Program
-from ..lower.shader import Shader
-from ..lower.tensor import Buffer
+from ..compiler import library
+from ..compiler.dims import Symbols
+from ..compiler.program import Dispatch, Limits, Output, Program
+from ..compiler.shader import Shader
+from ..compiler.tensor import Buffer
 from .device import Device
 from .runner import Piece, Runner
 

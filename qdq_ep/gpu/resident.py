@@ -8,8 +8,8 @@ import wgpu
 from onnx_ir import DataType
 
 from .. import dtypes
+from ..compiler import layout
 from ..errors import AdapterError, GpuFault
-from ..lower import layout
 from .adapters import check_process
 from .device import Device, gpu_faults, padded
 from .interrupts import deferred_interrupts

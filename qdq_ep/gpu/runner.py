@@ -10,9 +10,9 @@ import numpy as np
 import wgpu
 
 from .. import dtypes
+from ..compiler.program import Plan, Program
+from ..compiler.tensor import Buffer
 from ..errors import Declined
-from ..lower.program import Plan, Program
-from ..lower.tensor import Buffer
 from .checking import assert_no_strays
 from .commands import STATUS_BYTES, Extents, Recording
 from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults, padded

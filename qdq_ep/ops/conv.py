@@ -8,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.constants import Known
+from ..compiler.dims import Shape, product
+from ..compiler.shader import Shader
+from ..compiler.tensor import Tensor, View
 from ..dtypes import INT32
 from ..graph.graph import Graph, dequantizer
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.constants import Known
-from ..lower.dims import Shape, product
-from ..lower.shader import Shader
-from ..lower.tensor import Tensor, View
 from . import gemm
 from .depthwise import Depthwise, separable
 from .gemm import Operand, Weights
@@ -80,9 +80,9 @@ def _sums(
     shape: Shape,
     upsampling: tuple[int, ...] | None,
 ) -> Tensor:
-    source = as_image(b, b.aligned(x.codes, 1))
+    source = as_image(b, b.store_aligned(x.codes, 1))
     assert isinstance(source, View)
-    zero = b.operand(gemm.to_signed(b, x.zero and b.reshape(x.zero, ()), source.dtype))
+    zero = b.make_inlinable(gemm.to_signed(b, x.zero and b.reshape(x.zero, ()), source.dtype))
 
     def emit(shader: Shader) -> None:
         if form == "pointwise":

@@ -5,14 +5,14 @@ from typing import Any
 
 from onnx_ir import DataType
 
+from ..compiler import library
+from ..compiler.address import Space
+from ..compiler.builder import Builder
+from ..compiler.dims import Shape, Size, bucket, ceil_div
+from ..compiler.layout import QUAD
+from ..compiler.shader import Shader
+from ..compiler.tensor import Anchor, Tensor, View, walk
 from ..dtypes import INT32
-from ..lower import library
-from ..lower.address import Space
-from ..lower.builder import Builder
-from ..lower.dims import Shape, Size, bucket, ceil_div
-from ..lower.layout import QUAD
-from ..lower.shader import Shader
-from ..lower.tensor import Anchor, Tensor, View, walk
 from . import gemm
 from .gemm import Weights
 from .window import Window, input_sizes

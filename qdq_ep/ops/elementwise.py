@@ -8,11 +8,11 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.tensor import Tensor
 from ..dtypes import BOOL, FLOAT, INT32, INT64
 from ..graph.graph import Graph
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.tensor import Tensor
 from .quantize import may_be_subnormal, narrow
 from .registry import CONTRIB, ONNX, op, require
 

@@ -8,15 +8,15 @@ import numpy as np
 from onnx_ir import DataType
 
 from .. import dtypes
+from ..compiler import layout, library
+from ..compiler.address import Space, locate
+from ..compiler.builder import Builder
+from ..compiler.constants import Known
+from ..compiler.dims import Dim, Shape, Size, bucket, ceil_div, multiple_of, round_up
+from ..compiler.layout import QUAD
+from ..compiler.shader import Shader
+from ..compiler.tensor import Buffer, Dequantized, Tensor, View
 from ..dtypes import FLOAT, INT32
-from ..lower import layout, library
-from ..lower.address import Space, locate
-from ..lower.builder import Builder
-from ..lower.constants import Known
-from ..lower.dims import Dim, Shape, Size, bucket, ceil_div, multiple_of, round_up
-from ..lower.layout import QUAD
-from ..lower.shader import Shader
-from ..lower.tensor import Buffer, Dequantized, Tensor, View
 from . import tiles
 from .elementwise import multiply, real, subtract
 from .registry import require

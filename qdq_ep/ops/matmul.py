@@ -5,17 +5,17 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.address import Space
+from ..compiler.builder import Builder
+from ..compiler.constants import Known
+from ..compiler.dims import Shape, ceil_div, multiple_of, product, same
+from ..compiler.layout import QUAD
+from ..compiler.rearrange import broadcast_shape
+from ..compiler.shader import Shader
+from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, INT32
 from ..graph.graph import Graph, attributes, input_at
-from ..lower import layout
-from ..lower.address import Space
-from ..lower.builder import Builder
-from ..lower.constants import Known
-from ..lower.dims import Shape, ceil_div, multiple_of, product, same
-from ..lower.layout import QUAD
-from ..lower.rearrange import broadcast_shape
-from ..lower.shader import Shader
-from ..lower.tensor import Dequantized, Tensor, View, walk
 from . import gemm
 from .elementwise import add, multiply, real
 from .gemm import Operand, Weights
@@ -63,7 +63,7 @@ def _packed(b: Builder, right: Operand) -> Weights | None:
 
 def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias: Tensor | None) -> Tensor:
     axis = len(shape) - 1
-    source = b.aligned(left.codes, axis)
+    source = b.store_aligned(left.codes, axis)
     zero = layout.constant(np.int32(0))  # nothing is padded
     sums = b.anchor(
         INT32,
@@ -131,7 +131,7 @@ def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | No
         return None
     codes, zeros = (
         tuple(
-            gemm.to_signed(b, tensor and b.operand(tensor, 1, steps=1), operand.codes.dtype)
+            gemm.to_signed(b, tensor and b.make_inlinable(tensor, 1, steps=1), operand.codes.dtype)
             for tensor, operand in pairs
         )
         for pairs in (((left.codes, left), (right.codes, right)), ((left.zero, left), (right.zero, right)))
@@ -146,7 +146,9 @@ def _product(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None
     if operands[0] and operands[1] and (result := integer_product(b, operands[0], operands[1], bias)):
         return result
     shape = _result_shape(left, right)
-    result = _by_expression(b, b.operand(left, 1 + isinstance(left, Dequantized)), b.operand(right, 3), shape)
+    result = _by_expression(
+        b, b.make_inlinable(left, 1 + isinstance(left, Dequantized)), b.make_inlinable(right, 3), shape
+    )
     return add(b, result, bias) if bias else result
 
 

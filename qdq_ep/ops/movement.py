@@ -8,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.dims import Dim, Shape, Size, ceil_div, multiple_of, product, same, same_shape
+from ..compiler.layout import QUAD
+from ..compiler.rearrange import broadcast_shape
+from ..compiler.tensor import Joined, Tensor, View, is_inlinable
 from ..dtypes import INT32, INT64, STORABLE
 from ..graph.graph import Graph, attributes
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.dims import Dim, Shape, Size, ceil_div, multiple_of, product, same, same_shape
-from ..lower.layout import QUAD
-from ..lower.rearrange import broadcast_shape
-from ..lower.tensor import Joined, Tensor, View, is_inlinable
 from .elementwise import compare, where
 from .registry import normalize_axis, op, require
 
@@ -81,7 +81,7 @@ def transpose(b: Builder, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
     order = tuple(perm or reversed(range(x.rank)))
     require(sorted(order) == list(range(x.rank)), "perm is not a permutation of the axes")
     if not is_inlinable(x):
-        x = b.settle(x, order)  # the kernel writes it transposed, which often saves the next reshape a copy
+        x = b.make_cheap(x, order)  # the kernel writes it transposed, which often saves the next reshape a copy
     return b.move(x, tuple(x.shape[axis] for axis in order), lambda view: layout.transpose(view, order))
 
 
@@ -155,7 +155,7 @@ def split_op(
         lengths = [*[each] * (result_count - 1), x.shape[axis] - each * (result_count - 1) if num_outputs else each]
     is_whole = len(lengths) == result_count and sum(lengths) == x.shape[axis] and min(lengths) >= 0
     require(is_whole, "its parts do not add up to its input")
-    x = b.settle(x)
+    x = b.make_cheap(x)
     return [window(b, x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
 
 
@@ -182,7 +182,7 @@ def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
 
     # Some word holds elements of two parts, so one invocation must read both.
     def join(left: Tensor, right: Tensor) -> Tensor:
-        left, right = b.settle(left), b.settle(right)
+        left, right = b.make_cheap(left), b.make_cheap(right)
         boundary, total = left.shape[axis], left.shape[axis] + right.shape[axis]
         is_left = _is_before(b, _with(shape, axis, total), axis, boundary)
         spread = (
@@ -196,9 +196,9 @@ def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
 def pick(b: Builder, x: Tensor, index: Tensor, axis: int) -> Tensor:
     """Gather with indices that are known to be in range."""
     b.symbols.entangle(x.shape[axis])
-    x = b.operand(x, 3)
+    x = b.make_inlinable(x, 3)
     shape = _with(x.shape, axis, *index.shape)
-    index = b.reshape(b.operand(index, 2, steps=16), (*index.shape, *[1] * (x.rank - 1 - axis)))
+    index = b.reshape(b.make_inlinable(index, 2, steps=16), (*index.shape, *[1] * (x.rank - 1 - axis)))
 
     def movement(view: View) -> View:
         spliced, block = layout.splice(view, axis, shape[axis : len(shape) - (x.rank - 1 - axis)]), view.block(axis)
@@ -220,7 +220,9 @@ def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         line = window(b, x, axis, index + length if index < 0 else index, 1)
         return b.reshape(line, _with(x.shape, axis, *indices.shape))
     require(length > 0, "it gathers from nothing")
-    checked = b.apply("elementwise.checked_index", INT32, b.operand(indices, 1), layout.integer(length), checked=True)
+    checked = b.apply(
+        "elementwise.checked_index", INT32, b.make_inlinable(indices, 1), layout.integer(length), checked=True
+    )
     return pick(b, x, checked, axis)
 
 
@@ -237,7 +239,7 @@ def pad(
     chosen = [normalize_axis(axis, x.rank) for axis in sizes(range(x.rank) if axes is None else axes)]
     require(len(amounts) == 2 * len(chosen), "its pads do not match its axes")
     fill = b.reshape(fill, ()) if fill else layout.constant(np.array(value, x.dtype.numpy()))
-    x, edges = b.settle(x), []
+    x, edges = b.make_cheap(x), []
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
         if same(before, 0) and same(after, 0):
             continue

@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.constants import Known
+from ..compiler.dims import Shape, product
+from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
 from ..graph.graph import Graph, attributes
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.constants import Known
-from ..lower.dims import Shape, product
-from ..lower.tensor import Tensor, View
 from .elementwise import add, call, divide, multiply, real, subtract
 from .quantize import narrow
 from .reduce import row_mean

@@ -7,16 +7,16 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import library
+from ..compiler.address import Space
+from ..compiler.builder import Builder
+from ..compiler.dims import ceil_div, product
+from ..compiler.layout import QUAD
+from ..compiler.maps import THREADS
+from ..compiler.shader import Shader
+from ..compiler.tensor import Dequantized, Tensor
 from ..dtypes import FLOAT
 from ..graph.graph import Graph
-from ..lower import library
-from ..lower.address import Space
-from ..lower.builder import Builder
-from ..lower.dims import ceil_div, product
-from ..lower.layout import QUAD
-from ..lower.maps import THREADS
-from ..lower.shader import Shader
-from ..lower.tensor import Dequantized, Tensor
 from .quantize import is_per_tensor
 from .registry import only_first_output, op, require
 from .window import Window, check_dimensions, result_shape, slide
@@ -35,7 +35,7 @@ def _pool(b: Builder, kind: str, x: Tensor, window: Window, count_padding: bool 
         before > 0 and length < step for length, before, step in zip(window.input, window.before, window.dilations)
     )
     require(not any(steps_over), "its dilated window can lie wholly in the padding")
-    source = b.operand(x)
+    source = b.make_inlinable(x)
     rows, quads = x.shape[0] * product(window.output), ceil_div(x.shape[1], QUAD)
     padded = [length + before + after for length, before, after in zip(window.input, window.before, window.after)]
 

@@ -6,11 +6,11 @@ from typing import Any
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler.builder import Builder
+from ..compiler.dims import product
+from ..compiler.tensor import Tensor
 from ..dtypes import BYTES, FLOAT
 from ..graph.graph import Graph, input_at
-from ..lower.builder import Builder
-from ..lower.dims import product
-from ..lower.tensor import Tensor
 from . import elementwise, movement
 from .conv import check_weights, convolve
 from .gemm import Operand

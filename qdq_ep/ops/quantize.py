@@ -9,17 +9,17 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from .. import dtypes
+from ..compiler import layout, library
+from ..compiler.address import Space
+from ..compiler.builder import Builder
+from ..compiler.constants import Known
+from ..compiler.dims import Shape, bucket, ceil_div, hint, multiple_of, product
+from ..compiler.layout import QUAD
+from ..compiler.maps import THREADS
+from ..compiler.shader import Shader
+from ..compiler.tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View
 from ..dtypes import FLOAT, INT32
 from ..graph.graph import Graph, input_at
-from ..lower import layout, library
-from ..lower.address import Space
-from ..lower.builder import Builder
-from ..lower.constants import Known
-from ..lower.dims import Shape, bucket, ceil_div, hint, multiple_of, product
-from ..lower.layout import QUAD
-from ..lower.maps import THREADS
-from ..lower.shader import Shader
-from ..lower.tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View
 from .registry import CONTRIB, ONNX, normalize_axis, op, require
 
 _CODES = dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS
@@ -194,7 +194,7 @@ def _to_division_type(b: Builder, operand: Tensor, division: DataType) -> Tensor
 def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     require(product(x.shape) > 0, "an empty tensor has no range")
     shape = x.shape
-    source = b.operand(x if shape else b.reshape(x, (1,)))
+    source = b.make_inlinable(x if shape else b.reshape(x, (1,)))
     axis = b.quad_axis(source)
     space = Space.along(source.shape, source.rank - 1 if axis is None else axis)
     quads = space.cols // QUAD

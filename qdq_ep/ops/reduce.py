@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..compiler import layout, library
+from ..compiler.address import Space
+from ..compiler.builder import Builder
+from ..compiler.dims import Size, bucket, ceil_div, product
+from ..compiler.layout import QUAD
+from ..compiler.maps import THREADS
+from ..compiler.shader import Shader
+from ..compiler.tensor import Tensor
 from ..dtypes import FLOAT
-from ..lower import layout, library
-from ..lower.address import Space
-from ..lower.builder import Builder
-from ..lower.dims import Size, bucket, ceil_div, product
-from ..lower.layout import QUAD
-from ..lower.maps import THREADS
-from ..lower.shader import Shader
-from ..lower.tensor import Tensor
 from .elementwise import call, divide, multiply
 from .registry import normalize_axis, op, require
 
@@ -32,7 +32,7 @@ def _reduce_columns(b: Builder, kind: str, x: Tensor, axes: list[int], keep: boo
     if len(axes) == x.rank:  # the kernel needs an axis to take quads along
         total = _reduce_columns(b, kind, b.reshape(x, (1, *x.shape)), [axis + 1 for axis in axes], keep)
         return b.reshape(total, total.shape[1:])
-    source = b.operand(x)
+    source = b.make_inlinable(x)
     kept = [axis for axis in range(x.rank) if axis not in axes]
     along = b.quad_axis(source)
     along = along if along in kept else kept[-1]

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler.dims import Size, hint
 from ..errors import Declined
 from ..graph.graph import Graph
-from ..lower.dims import Size, hint
 
 ONNX = ("",)
 CONTRIB = ("com.microsoft",)

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler.assumptions import Assumption
 from ..graph.graph import is_op
-from ..lower.assumptions import Assumption
 
 _QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "QGemm")
 _DEQUANTIZING = ("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized")

@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.dims import same
+from ..compiler.tensor import Tensor
 from ..dtypes import FLOAT
 from ..graph.graph import Graph, attributes
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.dims import same
-from ..lower.tensor import Tensor
 from .elementwise import call
 from .movement import pick, sizes
 from .registry import normalize_axis, op, require
@@ -69,7 +69,7 @@ def resize(
     if all(old == new for _, _, old, new in resized):  # onnxruntime then copies, whatever the scales
         return x
     blends = []
-    x = b.settle(x)
+    x = b.make_cheap(x)
     for axis, scale, old, new in resized:
         positions = _COORDINATES[coordinate_transformation_mode](np.arange(new, dtype=np.float32), scale, old, new)
         if mode == "nearest":

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.tensor import Tensor, View
 from ..graph.graph import Evaluate, Graph, input_at, is_op
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.tensor import Tensor, View
 
 POINTWISE = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp FastGelu
     Floor Gelu HardSigmoid HardSwish LeakyRelu Log Max Min Mish Mul Neg PRelu Pow QuickGelu

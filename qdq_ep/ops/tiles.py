@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..lower.program import Limits
+from ..compiler.program import Limits
 
 _BUSY_THREADS = 40_000  # enough to hide the latency of memory
 _STAGED_RESULTS = 180_000  # quads; from here on, tiles large enough to share loads still fill the GPU

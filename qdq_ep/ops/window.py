@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ..compiler.builder import Builder
+from ..compiler.dims import Shape, Size, ceil_div, same
+from ..compiler.tensor import Tensor, View
 from ..graph.graph import attributes
-from ..lower.builder import Builder
-from ..lower.dims import Shape, Size, ceil_div, same
-from ..lower.tensor import Tensor, View
 from .registry import require
 
 

@@ -8,9 +8,9 @@ import functools
 import os
 import timeit
 
+from ..compiler.program import Dispatch, Plan
 from ..errors import Declined
 from ..gpu.calibration import calibration
-from ..lower.program import Dispatch, Plan
 from .gpu_island import GpuIsland, Run
 
 _CORE_INTEGER_OPERATIONS = 300e9  # a second

@@ -13,7 +13,6 @@ import onnx_ir as ir
 import onnxruntime
 
 from ..cpu.island import CpuIsland, Oracle
-from ..cpu.options import UNIT_FUSION, options_among, safe_options
 from ..cpu.saturation import may_saturate
 from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
@@ -24,7 +23,8 @@ from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
 from ..graph.graph import Graph, is_op
 from ..graph.partition import Island, partition
-from ..ops.claims import PLACEMENTS, Claims
+from ..lowering.claims import PLACEMENTS, Claims
+from ..ort.options import UNIT_FUSION, options_among, safe_options
 from . import cost
 from .feeds import Feeds
 from .gpu_island import GpuIsland, Run

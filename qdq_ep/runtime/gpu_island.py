@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType
 
+from ..compiler.program import Plan
 from ..errors import Declined
 from ..gpu.adapters import check_process
 from ..gpu.calibration import calibration
@@ -15,9 +16,8 @@ from ..gpu.device import Device
 from ..gpu.runner import Piece, Runner
 from ..graph.graph import Evaluate, Graph
 from ..graph.partition import Island
-from ..lower.program import Plan
-from ..ops.lowering import Lowering
-from ..ops.traced import Traced
+from ..lowering.traced import Traced
+from ..lowering.tracer import Lowering
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -8,7 +8,7 @@ from math import prod
 import onnx_ir as ir
 
 from ..graph.partition import Island
-from ..ops.claims import Claims
+from ..lowering.claims import Claims
 
 Shapes = tuple[tuple[int, ...] | None, ...]
 

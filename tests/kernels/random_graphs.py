@@ -4,7 +4,7 @@ import numpy as np
 from support import Net, f32, oracle
 
 import qdq_ep
-from qdq_ep.tools.verdict import verify
+from qdq_ep.tools.compare.verdict import verify
 
 
 class RandomGraph:

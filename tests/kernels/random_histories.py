@@ -11,10 +11,10 @@ from support import f32, oracle
 import qdq_ep
 from qdq_ep.errors import Declined
 from qdq_ep.graph.graph import is_op
-from qdq_ep.ops import claims
+from qdq_ep.lowering import claims
 from qdq_ep.runtime import gpu_island
 from qdq_ep.runtime.feeds import check_feed
-from qdq_ep.tools.verdict import verify
+from qdq_ep.tools.compare.verdict import verify
 
 MS = "com.microsoft"
 CHANNELS_LAST, CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]

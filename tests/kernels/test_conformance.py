@@ -11,8 +11,8 @@ from onnx.backend.test.case.node import collect_testcases
 from support import assert_identical, assert_on_gpu, check_exact
 
 import qdq_ep
-from qdq_ep.tools.kernel_cases import read_cases
-from qdq_ep.tools.verdict import distance, verify
+from qdq_ep.tools.compare.verdict import distance, verify
+from qdq_ep.tools.kernels.cases import read_cases
 
 NODE_TEST_OPS = """QuantizeLinear DequantizeLinear BatchNormalization DynamicQuantizeLinear MatMulInteger ConvInteger
     QLinearConv QLinearMatMul""".split()

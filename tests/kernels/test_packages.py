@@ -3,8 +3,8 @@
 import pytest
 from support import check, kernels
 
-from qdq_ep.lower import library
-from qdq_ep.tools.kernel_cases import read_cases, wgsl_of
+from qdq_ep.compiler import library
+from qdq_ep.tools.kernels.cases import read_cases, wgsl_of
 
 VARIANTS = [variant for package in library.packages() for variant in library.variants(package)]
 CASES = {

@@ -5,11 +5,11 @@ import pytest
 from support import Net, assert_identical, assert_on_gpu, check, f32, oracle
 
 import qdq_ep
+from qdq_ep.compiler import library
+from qdq_ep.compiler.assumptions import Assumption
 from qdq_ep.gpu import assumptions, checking
 from qdq_ep.gpu.adapters import find_adapter, open_device
-from qdq_ep.lower import library
-from qdq_ep.lower.assumptions import Assumption
-from qdq_ep.tools.kernel_cases import wgsl_of
+from qdq_ep.tools.kernels.cases import wgsl_of
 
 KERNELS = [variant.kernel for package in library.packages() for variant in library.variants(package)]
 

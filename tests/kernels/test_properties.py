@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from qdq_ep import dtypes
-from qdq_ep.lower import dims, layout
-from qdq_ep.lower.address import Space, locate, span
-from qdq_ep.lower.dims import Dim, Symbols, hint
-from qdq_ep.lower.program import Binding, Dispatch, Limits, Output, Program
-from qdq_ep.lower.tensor import Buffer, View
+from qdq_ep.compiler import dims, layout
+from qdq_ep.compiler.address import Space, locate, span
+from qdq_ep.compiler.dims import Dim, Symbols, hint
+from qdq_ep.compiler.program import Binding, Dispatch, Limits, Output, Program
+from qdq_ep.compiler.tensor import Buffer, View
 
 pytestmark = pytest.mark.parametrize("seed", range(10))
 

@@ -13,8 +13,8 @@ from qdq_ep.cpu import ort
 from qdq_ep.cpu.empties import Empties
 from qdq_ep.cpu.float_operands import harmful_optimizers
 from qdq_ep.cpu.fusion import misfused_values
-from qdq_ep.cpu.options import borrowed
 from qdq_ep.graph.graph import Graph
+from qdq_ep.ort.options import borrowed
 from qdq_ep.runtime.engine import Engine, Settings
 
 

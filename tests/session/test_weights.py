@@ -17,9 +17,9 @@ from support import Net, assert_identical, assert_on_gpu, f32, oracle
 
 from qdq_ep import InferenceSession, ModelError, RunOptions, SessionOptions
 from qdq_ep.cpu import ort, saturation
-from qdq_ep.cpu.options import DATA_FOLDER
 from qdq_ep.graph import graph as graph_module
 from qdq_ep.graph import wire
+from qdq_ep.ort.options import DATA_FOLDER
 from qdq_ep.runtime.engine import Engine, Settings
 
 WIDTH = 1024  # so that a matrix is large enough for a temporary file

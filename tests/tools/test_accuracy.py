@@ -12,7 +12,7 @@ from onnxruntime import quantization
 from support import Net
 
 import qdq_ep
-from qdq_ep.tools.noise import Noise
+from qdq_ep.tools.accuracy.noise import Noise
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "find_sensitive_layers.py"
 

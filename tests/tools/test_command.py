@@ -14,7 +14,7 @@ from support import Net, assert_identical, oracle
 
 import qdq_ep
 from qdq_ep.cli.output import staged
-from qdq_ep.lower import library
+from qdq_ep.compiler import library
 
 HOSTILE = "[bold red]x[/]\x1b]0;title\x07\x1b[2J\x9b31m\n"
 

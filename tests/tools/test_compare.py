@@ -9,7 +9,7 @@ from support import Net, oracle
 
 import qdq_ep
 from qdq_ep import demo
-from qdq_ep.lower import library
+from qdq_ep.compiler import library
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from support import Net
 
 from qdq_ep import InputError
 from qdq_ep.graph.graph import Graph
-from qdq_ep.tools.input_files import FeedFiles
-from qdq_ep.tools.random_inputs import complete_feed
+from qdq_ep.tools.inputs.files import FeedFiles
+from qdq_ep.tools.inputs.random import complete_feed
 
 
 @pytest.fixture

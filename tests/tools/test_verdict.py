@@ -9,7 +9,7 @@ from support import Net, f32, oracle
 
 import qdq_ep
 from qdq_ep.runtime.gpu_island import GpuIsland
-from qdq_ep.tools.verdict import BOUNDED, EXACT, ONE_STEP, STAGED, verify
+from qdq_ep.tools.compare.verdict import BOUNDED, EXACT, ONE_STEP, STAGED, verify
 
 EPSILON, u8 = float(np.finfo(f32).eps), np.uint8
 

@@ -13,13 +13,13 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from .. import dtypes
-from ..cpu import ort
-from ..errors import ModelError
-from ..graph.graph import Graph
+from ... import dtypes
+from ...cpu import ort
+from ...errors import ModelError
+from ...graph.graph import Graph
+from ..compare.units import unit_model
+from ..running import Track
 from .noise import Noise
-from .running import Track
-from .units import unit_model
 
 
 @dataclass

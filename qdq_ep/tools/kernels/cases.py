@@ -12,16 +12,16 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..cpu.island import Oracle
-from ..errors import AdapterError, InputError
-from ..gpu.calibration import calibration
-from ..gpu.timing import time_sustained
-from ..graph.graph import Graph
-from ..lower import library
-from ..lower.program import Limits
-from ..ops.claims import Claims
-from ..ops.lowering import Lowering
-from ..runtime.engine import Engine, Settings
+from ...compiler import library
+from ...compiler.program import Limits
+from ...cpu.island import Oracle
+from ...errors import AdapterError, InputError
+from ...gpu.calibration import calibration
+from ...gpu.timing import time_sustained
+from ...graph.graph import Graph
+from ...lowering.claims import Claims
+from ...lowering.tracer import Lowering
+from ...runtime.engine import Engine, Settings
 
 _OPSET = 25
 _DISTINCT_VALUES = 1_000_003  # a larger random tensor repeats these; a prime, so that rows differ

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ..cpu.island import Oracle
-from ..cpu.reference import spread
-from ..graph.graph import Graph, attributes, is_op
+from ...cpu.island import Oracle
+from ...cpu.reference import spread
+from ...graph.graph import Graph, attributes, is_op
 from .units import unit_model
 
 Values = Mapping[ir.Value, np.ndarray]

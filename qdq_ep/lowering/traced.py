@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ..compiler.dims import Dim, Shape, quotient, same
+from ..compiler.program import Plan, Program
 from ..graph.graph import Graph
 from ..graph.partition import Island
-from ..lower.dims import Dim, Shape, quotient, same
-from ..lower.program import Plan, Program
 
 
 @dataclass

@@ -95,7 +95,7 @@ class Builder(Emitter):
             misfits = [operand for operand in lazy if not self._is_one_kernel(walk(operand), shape)]
             blocking = [operand for operand in lazy if not is_inlinable(operand)]
             if lazy:
-                self.settle((misfits or blocking or sorted(lazy, key=lambda operand: len(walk(operand))))[-1])
+                self.make_cheap((misfits or blocking or sorted(lazy, key=lambda operand: len(walk(operand))))[-1])
             else:
                 self.store(max(operands, key=lambda operand: len(walk(operand))))
 
@@ -120,7 +120,7 @@ class Builder(Emitter):
         shape = (*source.shape[:axis], 1, *source.shape[axis + 1 :])
         reduction = RowReduction(source.dtype, shape, kind, source, axis, origin=self.origin)
         if not self._is_one_kernel(walk(reduction), source.shape):
-            self.settle(source)
+            self.make_cheap(source)
         return reduction
 
     def anchor(
@@ -141,19 +141,19 @@ class Builder(Emitter):
         parts = tensor.operands if isinstance(tensor, Dequantized) else (tensor,)
         return all(isinstance(part.current, View) and not part.current.operands for part in parts)
 
-    def settle(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    def make_cheap(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """Make a tensor cheap. Quantized values are stored as their codes."""
         tensor = tensor.current
         if isinstance(tensor, Dequantized):
             for argument in tensor.arguments:
-                self.settle(argument, order if argument.rank == tensor.rank else None)
+                self.make_cheap(argument, order if argument.rank == tensor.rank else None)
             return tensor
         return tensor if self.is_cheap(tensor) else self.store(tensor, order)
 
-    def operand(self, tensor: Tensor, bindings: int = 2, steps: int = 6) -> Tensor:
+    def make_inlinable(self, tensor: Tensor, bindings: int = 2, steps: int = 6) -> Tensor:
         """A tensor that a kernel can compute again and again, in so many steps and through so many bindings."""
         if not (is_inlinable(tensor) and len(walk(tensor)) <= steps and self.bindings(tensor) <= bindings):
-            tensor = self.settle(tensor)
+            tensor = self.make_cheap(tensor)
         return tensor.current if self.bindings(tensor) <= bindings else self.store(tensor)
 
     def quad_axis(self, tensor: Tensor) -> int | None:
@@ -174,7 +174,7 @@ class Builder(Emitter):
         if isinstance(tensor, View) and tensor.is_plain:
             return tensor
         if dtypes.storage_bits(tensor.dtype) < 8:
-            return self.dense(tensor)
+            return self.store_dense(tensor)
         axis = self.quad_axis(tensor)
         if not order or (order[-1] != axis and not is_inlinable(tensor)):
             order = None if axis is None else layout.order_with_last(tensor.rank, axis)
@@ -183,7 +183,7 @@ class Builder(Emitter):
         tensor.memory = view
         return view
 
-    def aligned(self, tensor: Tensor, axis: int) -> View:
+    def store_aligned(self, tensor: Tensor, axis: int) -> View:
         """In memory, with whole quads along `axis`."""
         order = layout.order_with_last(tensor.rank, axis)
         view = self.store(tensor, order)
@@ -194,14 +194,14 @@ class Builder(Emitter):
             self._write(view, self._copies[view, axis], order)
         return self._copies[view, axis]
 
-    def dense(self, tensor: Tensor) -> View:
+    def store_dense(self, tensor: Tensor) -> View:
         """In memory as numpy would hold it."""
         tensor = tensor.current
         if not is_inlinable(tensor) and dtypes.storage_bits(tensor.dtype) < 8:  # only a map packs below a byte
             for operand in tensor.operands:
-                self.settle(operand)
+                self.make_cheap(operand)
         elif not is_inlinable(tensor):
-            tensor = self.store(tensor) if self._can_write_dense(tensor) else self.settle(tensor)
+            tensor = self.store(tensor) if self._can_write_dense(tensor) else self.make_cheap(tensor)
         if isinstance(tensor, View) and layout.is_dense(tensor):
             return tensor
         view = layout.allocate(tensor.dtype, tensor.shape)
@@ -224,7 +224,7 @@ class Builder(Emitter):
         start: Size = 0
         for part in joined.parts:
             if isinstance(part.current, Joined) or (not is_inlinable(part) and self.quad_axis(part) != order[-1]):
-                part = self.settle(part)
+                part = self.make_cheap(part)
             place = layout.window(destination, joined.axis, start, part.shape[joined.axis])
             assert place
             self.emit(part, replace(place, shape=part.shape), order)
@@ -233,13 +233,13 @@ class Builder(Emitter):
     def move(self, tensor: Tensor, shape: Shape, movement: Callable[[View], View | None]) -> Tensor:
         """Rearrange a tensor by rearranging the views that it reads. It is copied only where that fails."""
         if not is_inlinable(tensor):
-            tensor = self.settle(tensor)
+            tensor = self.make_cheap(tensor)
         moved = push_down(tensor, shape, movement)
         if moved is None and isinstance(tensor.current, Dequantized):
             codes, *parameters = tensor.current.operands
             if all(map(layout.is_single, parameters)):
                 return replace(tensor.current, shape=shape, arguments=(self.move(codes, shape, movement), *parameters))
-        moved = moved or movement(self.dense(tensor))
+        moved = moved or movement(self.store_dense(tensor))
         assert moved
         return moved
 

@@ -5,15 +5,15 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler.assumptions import Assumption
 from ..errors import Declined
 from ..graph.graph import Graph, is_op, producers
 from ..graph.partition import Island, components, partition
-from ..lower.assumptions import Assumption
-from .conv import VIEW_OPS
-from .registry import OPS, require
-from .reliance import relies_on
+from ..ops.conv import VIEW_OPS
+from ..ops.registry import OPS, require
+from ..ops.reliance import relies_on
+from ..ops.tables import find_tables
 from .shapes import shape_nodes
-from .tables import find_tables
 
 PLACEMENTS = ("auto", "all", "qdq")
 _LONE_OPS = ("QuantizeLinear", "DequantizeLinear", "BatchNormalization")

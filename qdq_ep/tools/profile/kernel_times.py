@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .. import dtypes
-from ..cpu.island import CpuIsland
-from ..cpu.options import safe_options
-from ..cpu.saturation import may_saturate
-from ..gpu.calibration import calibration
-from ..gpu.device import Device
-from ..gpu.runner import Piece, Runner
-from ..gpu.timing import time_dispatches
-from ..graph.graph import Graph, is_op
-from ..graph.partition import Island
-from ..lower.dims import Symbols
-from ..lower.program import Output, Program
-from ..lower.tensor import Buffer
-from . import bounds
-from .stopwatch import Spread, repeat
+from ... import dtypes
+from ...compiler.dims import Symbols
+from ...compiler.program import Output, Program
+from ...compiler.tensor import Buffer
+from ...cpu.island import CpuIsland
+from ...cpu.saturation import may_saturate
+from ...gpu.calibration import calibration
+from ...gpu.device import Device
+from ...gpu.runner import Piece, Runner
+from ...gpu.timing import time_dispatches
+from ...graph.graph import Graph, is_op
+from ...graph.partition import Island
+from ...ort.options import safe_options
+from ..compare import bounds
+from ..stopwatch import Spread, repeat
 
 WARM_UP = 2  # runs
 

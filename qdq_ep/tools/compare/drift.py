@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..cpu import peers
-from ..cpu.ort import cause, is_narrow
-from ..graph.graph import Graph, is_op
-from . import quantized
-from .noise import Noise
-from .running import Feed
+from ...cpu import peers
+from ...cpu.ort import is_narrow
+from ...graph.graph import Graph, is_op
+from ...ort.opening import cause
+from ..accuracy import quantized
+from ..accuracy.noise import Noise
+from ..running import Feed
 from .verdict import Verdict, distance
 
 

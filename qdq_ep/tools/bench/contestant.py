@@ -12,12 +12,12 @@ from typing import Any
 
 import onnxruntime
 
-from ..cpu import peers
-from ..cpu.ort import cause
-from ..errors import FallbackWarning, QdqError
-from ..graph.load import ModelSource
-from ..session import InferenceSession
-from .stopwatch import WARM_UP_SECONDS, Spread, repeat
+from ...cpu import peers
+from ...errors import FallbackWarning, QdqError
+from ...graph.load import ModelSource
+from ...ort.opening import cause
+from ...session import InferenceSession
+from ..stopwatch import WARM_UP_SECONDS, Spread, repeat
 
 OURS, ORT_CPU, ORT_WEBGPU = "qdq_ep", "onnxruntime CPU", "onnxruntime WebGPU"
 

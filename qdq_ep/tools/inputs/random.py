@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from .. import dtypes
-from ..errors import InputError
-from ..graph.graph import Graph, attributes, is_op
-from ..runtime.feeds import require_memory, stated_shape, unknown_name
-from .input_files import Arrays, check_arrays
+from ... import dtypes
+from ...errors import InputError
+from ...graph.graph import Graph, attributes, is_op
+from ...runtime.feeds import require_memory, stated_shape, unknown_name
+from .files import Arrays, check_arrays
 
 _IMAGE_SIDE, _CHANNELS, _LENGTH = 224, 3, 128
 _KEEP_VALUES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Expand", "Transpose")

@@ -8,12 +8,12 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from .. import dtypes
-from ..graph.graph import Graph, is_op
-from ..graph.partition import Island
-from ..ops.lowering import Lowering
-from ..ops.tables import Table
-from ..ops.traced import Traced
+from ... import dtypes
+from ...graph.graph import Graph, is_op
+from ...graph.partition import Island
+from ...lowering.traced import Traced
+from ...lowering.tracer import Lowering
+from ...ops.tables import Table
 
 
 class Kernel(NamedTuple):

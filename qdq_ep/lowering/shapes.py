@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler.dims import Dim, Size, product
 from ..graph.graph import Graph, is_op
-from ..lower.dims import Dim, Size, product
-from .movement import has_symbols, sizes, slice_bounds
+from ..ops.movement import has_symbols, sizes, slice_bounds
 
 
 def shape_nodes(graph: Graph, nodes: Sequence[ir.Node]) -> set[ir.Node]:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .. import dtypes
-from ..cpu.island import CpuIsland
-from ..cpu.reference import spread
-from ..graph.graph import Graph, attributes, is_op
-from ..graph.partition import Island
-from ..ops.traced import Traced
-from ..runtime.engine import Engine, Executed
-from ..runtime.explain import kernels_of
-from ..runtime.feeds import check_feed
-from ..runtime.gpu_island import GpuIsland
+from ... import dtypes
+from ...cpu.island import CpuIsland
+from ...cpu.reference import spread
+from ...graph.graph import Graph, attributes, is_op
+from ...graph.partition import Island
+from ...lowering.traced import Traced
+from ...runtime.engine import Engine, Executed
+from ...runtime.explain import kernels_of
+from ...runtime.feeds import check_feed
+from ...runtime.gpu_island import GpuIsland
 from . import bounds
 from .units import Kernel, kernels
 

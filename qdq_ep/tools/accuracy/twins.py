@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from .. import dtypes
-from ..graph.graph import Graph, attributes, input_at, is_op
+from ... import dtypes
+from ...graph.graph import Graph, attributes, input_at, is_op
 from .quantized import CODES_SUFFIX, Activation, Weight
 
 _ADDED = re.compile(f"({CODES_SUFFIX}|_QuantizeLinear_Input|_Q4|_Q8|_DQ_Q4|_DQ_Q8)$")

@@ -8,11 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..runtime.engine import Engine, Executed
-from ..runtime.explain import NodeRecord
-from ..runtime.explain import explain as node_records
+from ...runtime.engine import Engine, Executed
+from ...runtime.explain import NodeRecord
+from ...runtime.explain import explain as node_records
+from ..running import Feed, Subject, adapter_name, as_session, settled_run
 from .remedies import remedy
-from .running import Feed, Subject, adapter_name, as_session, settled_run
 
 # One node that cannot be planned sends its whole island to the CPU, and the reason names it.
 _CULPRIT = re.compile(r"node (?P<name>.*) \(\w+\): (?P<cause>.*)")

@@ -9,19 +9,20 @@ import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
+from ..compiler import layout
+from ..compiler.builder import Builder
+from ..compiler.constants import Memory
+from ..compiler.dims import Dim, Shape, Size
+from ..compiler.program import Limits, Output, Program
+from ..compiler.tensor import Dequantized, Tensor, View
 from ..errors import Declined, InputError
 from ..graph.graph import Evaluate, Graph, attributes, is_op
 from ..graph.partition import Island
-from ..lower import layout
-from ..lower.builder import Builder
-from ..lower.constants import Memory
-from ..lower.dims import Dim, Shape, Size
-from ..lower.program import Limits, Output, Program
-from ..lower.tensor import Dequantized, Tensor, View
-from . import shapes, tables
+from ..ops import tables
+from ..ops.movement import has_symbols
+from ..ops.registry import OPS, require
+from . import shapes
 from .claims import has_kernel
-from .movement import has_symbols
-from .registry import OPS, require
 from .traced import Traced, batched_inputs
 
 _REARRANGING = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze")
@@ -160,7 +161,7 @@ class _Trace:
             if isinstance(result := self._values[value], np.ndarray):
                 host_outputs[str(value.name)] = self._concrete(value)
                 continue
-            view = b.dense(result)
+            view = b.store_dense(result)
             assert view.buffer
             outputs[str(value.name)] = Output(view.buffer, view.dtype, view.shape)
         tensors = {value: tensor.current for value, tensor in self._values.items() if isinstance(tensor, Tensor)}
@@ -200,9 +201,9 @@ class _Trace:
             results = self._call(node)
         for value, result in zip(node.outputs, results if isinstance(results, list | tuple) else [results]):
             if isinstance(result, Tensor) and not lowering.fuse:
-                result = b.dense(result)
+                result = b.store_dense(result)
             elif value in lowering.shared and isinstance(result, Tensor) and not b.is_cheap(result):
-                b.settle(result)
+                b.make_cheap(result)
             self._values[value] = result
 
     def _first_input(self, node: ir.Node) -> Tensor:

@@ -15,9 +15,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from ..errors import InputError, one_line, warn
-from ..graph.graph import Graph
-from ..runtime.feeds import check_feed
+from ...errors import InputError, one_line, warn
+from ...graph.graph import Graph
+from ...runtime.feeds import check_feed
 
 Arrays = dict[str, np.ndarray]
 # One feed, several, or a path that `FeedFiles` reads.

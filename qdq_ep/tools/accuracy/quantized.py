@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from .. import dtypes
-from ..cpu.island import Oracle
-from ..cpu.reference import spread
-from ..graph.graph import Graph, attributes, input_at, is_op
+from ... import dtypes
+from ...cpu.island import Oracle
+from ...cpu.reference import spread
+from ...graph.graph import Graph, attributes, input_at, is_op
 
 Values = Mapping[ir.Value, Any]
 

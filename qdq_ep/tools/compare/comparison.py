@@ -8,13 +8,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from ..errors import InputError
-from ..graph.load import ModelSource
-from ..runtime.engine import Engine
-from .accuracy import Accuracy, measure_accuracy
+from ...errors import InputError
+from ...graph.load import ModelSource
+from ...runtime.engine import Engine
+from ..accuracy.measurement import Accuracy, measure_accuracy
+from ..inputs.files import Feeds, as_feeds
+from ..running import Subject, Track, adapter_name, as_session, quietly
 from .drift import Drift, measure_drift
-from .input_files import Feeds, as_feeds
-from .running import Subject, Track, adapter_name, as_session, quietly
 from .units import unit_model
 from .verdict import STAGED, Check, Verdict, verify
 

@@ -11,11 +11,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import QdqError
-from ..graph.load import ModelSource, describe
+from ...errors import QdqError
+from ...graph.load import ModelSource, describe
+from ..running import Feed, Track, quietly
 from . import contestant
 from .contestant import ORT_CPU, ORT_WEBGPU, OURS, Contestant, Entry
-from .running import Feed, Track, quietly
 
 _PATIENCE = 600  # seconds that a peer gets beyond its share, before it counts as hung
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..errors import InputError
-from ..gpu.calibration import calibration
-from ..runtime.engine import Engine, Executed
-from .explanation import crossings
+from ...errors import InputError
+from ...gpu.calibration import calibration
+from ...runtime.engine import Engine, Executed
+from ..explain.explanation import crossings
+from ..running import Feed, Subject, Track, adapter_name, as_session, quietly, settled_run
+from ..stopwatch import WARM_UP_SECONDS, Spread, repeat
 from .kernel_times import WARM_UP, KernelProfile, cpu_kernels, gpu_kernels, readback_seconds, upload_seconds
-from .running import Feed, Subject, Track, adapter_name, as_session, quietly, settled_run
-from .stopwatch import WARM_UP_SECONDS, Spread, repeat
 
 GPU, CPU, UPLOAD, READBACK, HOST, OVERLAP = PARTS = "GPU kernels", "CPU nodes", "upload", "readback", "host", "overlap"
 

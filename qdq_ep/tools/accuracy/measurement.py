@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .. import dtypes
-from ..cpu.island import CpuIsland
-from ..errors import InputError, ModelError
-from ..graph.graph import Graph
-from ..graph.load import ModelSource
-from ..runtime.feeds import check_feed, stated_shape
+from ... import dtypes
+from ...cpu.island import CpuIsland
+from ...errors import InputError, ModelError
+from ...graph.graph import Graph
+from ...graph.load import ModelSource
+from ...runtime.feeds import check_feed, stated_shape
+from ..inputs.files import Feeds, as_feeds
+from ..running import Feed, Track, quietly
 from . import quantized
-from .input_files import Feeds, as_feeds
 from .noise import Noise, TensorTally
 from .quantized import Activation, Values, code_range
-from .running import Feed, Track, quietly
 from .sensitivity import Errors, output_noise
 from .twins import Twins, clamp_limits
 

@@ -1,0 +1,1 @@
+"""From ONNX nodes to programs: which nodes the GPU takes, and the trace of an island."""

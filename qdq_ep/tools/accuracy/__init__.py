@@ -1,0 +1,1 @@
+"""Which layer lost my accuracy?"""

@@ -1,0 +1,1 @@
+"""Is it faster than onnxruntime?"""

@@ -1,0 +1,1 @@
+"""Where did my node run, and why?"""

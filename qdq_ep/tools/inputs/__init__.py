@@ -1,0 +1,1 @@
+"""Feeds for the tools: read from files, or made at random."""

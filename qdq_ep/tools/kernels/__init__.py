@@ -1,0 +1,1 @@
+"""The kernel packages' own cases, rendered and timed."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from . import dtypes
 from .errors import Declined, GpuFault, InputError
 from .gpu.adapters import find_adapter, open_device
 from .gpu.resident import GpuArray
+from .gpu.runner import Kept
 from .graph.declared import NodeArg, element_name
 from .runtime.feeds import Holder, native, require_memory, unknown_name
 
@@ -86,7 +88,7 @@ class OrtValue(Holder):
         array = data.array if isinstance(data, OrtValue) else native(np.asarray(data))
         _require_like("the new data", array, self.array.shape, self.array.dtype)
         if self._on_gpu:
-            self.array = array if isinstance(array, GpuArray) else _upload(array, self._device_id)
+            self.array = array.shared() if isinstance(array, GpuArray) else _upload(array, self._device_id)
         else:
             assert isinstance(self.array, np.ndarray)
             self.array[...] = np.asarray(array)
@@ -196,13 +198,23 @@ class IOBinding:
         """Each run writes into it."""
         self._outputs[self._checked("output", name)] = ortvalue
 
-    def run(self, execute: Callable[[list[str], dict[str, Any], bool], list[Any]]) -> None:
-        """The session's part: `execute` takes the names, the feed, and whether results may stay on the GPU."""
+    def _kept(self) -> Kept:
+        """A bound value is written where it lies, unless this run or another value would see the change."""
+        targets = {name: y for name, y in self._outputs.items() if y is True or (y and y.device_name() == GPU)}
+        held = {name: y.array for name, y in targets.items() if isinstance(y, OrtValue)}
+        arrays = {name: y for name, y in held.items() if isinstance(y, GpuArray)}
+        if not arrays:
+            return dict.fromkeys(targets)
+        uses = Counter([id(x.array) for x in self._inputs.values() if isinstance(x, OrtValue)])
+        uses.update(map(id, arrays.values()))
+        return dict.fromkeys(targets) | {name: y for name, y in arrays.items() if uses[id(y)] == 1 and not y.is_shared}
+
+    def run(self, execute: Callable[[list[str], dict[str, Any], Kept], list[Any]]) -> None:
+        """The session's part: `execute` takes the names, the feed, and the outputs that may stay on the GPU."""
         if not self._outputs:
             raise InputError("no output is bound")
         targets = self._outputs.values()
-        resident = any(target if isinstance(target, bool) else target.device_name() == GPU for target in targets)
-        results = execute(list(self._outputs), self._inputs, resident)
+        results = execute(list(self._outputs), self._inputs, self._kept())
         for (name, target), result in zip(self._outputs.items(), results):
             if not isinstance(target, bool):
                 _require_like(f"output {name!r}", result, target.shape(), _numpy_type(target.element_type()))
@@ -234,7 +246,7 @@ class IOBinding:
 
 def _deliver(target: OrtValue | bool, result: Any) -> OrtValue:
     if isinstance(target, bool):
-        return OrtValue(np.asarray(result) if isinstance(result, GpuArray) and not target else result, target)
+        return OrtValue(result, target)
     if target.device_name() == GPU:
         target.array = result
     else:

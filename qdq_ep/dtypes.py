@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
-from .errors import Declined
+from .errors import Cause, Declined
 
 FLOAT = DataType.FLOAT
 INT32 = DataType.INT32
@@ -59,7 +59,7 @@ def division_type(opset: int, scale: DataType, precision: int = 0) -> DataType:
 def narrow_int64(array: np.ndarray) -> np.ndarray:
     narrow = array.astype(np.int32)
     if not np.array_equal(narrow, array):
-        raise Declined(BEYOND_INT32)
+        raise Declined(BEYOND_INT32, Cause.INT64)
     return narrow
 
 

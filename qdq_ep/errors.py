@@ -4,6 +4,8 @@ import inspect
 import itertools
 import traceback
 import warnings
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
 
 _KEPT_ENDS = 300  # characters
 
@@ -36,8 +38,44 @@ class FallbackWarning(UserWarning):
     """Work that was meant for the GPU runs on the CPU."""
 
 
+class Cause(StrEnum):
+    """The kind of reason that keeps a node on the CPU."""
+
+    FORM = auto()  # of its attributes or shapes
+    NO_KERNEL = auto()
+    TYPE = auto()
+    OPSET = auto()
+    SCHEMA = auto()
+    TRAINING = auto()
+    NOT_QUANTIZED = auto()
+    GRANULARITY = auto()  # of its scales
+    NOT_CONSTANT = auto()
+    CONDITION = auto()  # of an If
+    SUM_OVERFLOW = auto()
+    INT64 = auto()
+    TOO_LARGE = auto()
+    LONE_FLOAT = auto()
+    NEIGHBOUR = auto()
+    PLACEMENT = auto()
+    SLOWER = auto()
+    SOFTWARE_ADAPTER = auto()
+    NO_ADAPTER = auto()
+    FLAWED_ADAPTER = auto()
+    GPU_FAULT = auto()
+
+
+class Reason(NamedTuple):
+    text: str
+    code: Cause = Cause.FORM
+    node: Any = None  # the one node that it is about, if tracing an island found it
+
+
 class Declined(Exception):
-    """No kernel computes this correctly. The work goes to the CPU, and the message is its reason."""
+    """No kernel computes this correctly. The work goes to the CPU."""
+
+    def __init__(self, text: str, code: Cause = Cause.FORM, node: Any = None) -> None:
+        super().__init__(text)
+        self.reason = Reason(text, code, node)
 
 
 class GpuFault(Exception):

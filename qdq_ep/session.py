@@ -14,20 +14,21 @@ from .cpu.ort import saturates, save_optimized
 from .cpu.replacements import Adapters, Replacements
 from .errors import InputError, ModelError, one_line
 from .gpu.adapters import list_adapters
+from .gpu.runner import NONE_KEPT, Kept
 from .graph.declared import ModelMetadata, NodeArg
-from .graph.graph import Graph, overridable
-from .graph.load import Loaded, ModelSource, read
-from .graph.tensors import drop_tensors, slots
+from .graph.load import ModelSource, read
+from .graph.tensors import slots
 from .graph.weights import return_freed_memory, take_checksums
 from .ort.opening import OrtError
 from .ort.options import safe_options
-from .runtime.engine import Engine, Settings
+from .runtime.engine import Engine
 from .runtime.explain import NodeRecord, explain
 from .runtime.feeds import unknown_name
 from .runtime.profiling import Profiler
 from .runtime.providers import PROVIDER, ProviderOptions, Providers, split_providers
+from .runtime.settings import Settings
+from .runtime.variants import Variants
 
-_KEPT_OVERRIDES = 8  # each set of overridden initializers has its own engine, with its own copy of the weights
 _ASYNC_THREADS = 4
 
 
@@ -80,51 +81,39 @@ class InferenceSession:
             read(self._source, replacements.data_folder, replacements.apply) if replacements else read(self._source)
         )
         tensors = [slot.tensor for slot in slots(loaded.model)]
-        self._overridable = frozenset(str(value.name) for value in overridable(loaded.model))
-        # A graph edits its model, so overrides need one as it was read. The copies share their tensors.
-        self._unedited = loaded if self._overridable else None
-        self.engine = self._default = Engine(Graph(_copy(loaded) if self._unedited else loaded), settings)
+        self.variants = Variants(loaded._replace(options=settings.options), settings)
+        self.engine = self._default = self.variants.default  # `engine` is that of the latest run
         take_checksums(tensors)  # last, since the CPU islands have read their own
         self._settings = settings
         self._adapters: Adapters | None = None
-        self._overriding: dict[frozenset[str], Engine] = {}
-        self._outputs = {str(value.name): index for index, value in enumerate(self.engine.graph.outputs)}
-
-    def _engines(self) -> list[Engine]:
-        return [self._default, *self._overriding.values()]
+        self._outputs = {str(value.name) for value in self.engine.graph.outputs}
 
     def engine_for(self, feed: Mapping[str, Any]) -> Engine:
-        """Initializers are folded and packed as constants, so a feed that overrides some needs its own engine."""
-        engine = self._default
-        if self._unedited and isinstance(feed, Mapping) and (names := self._overridable.intersection(feed)):
-            engine.check_usable()
-            with self._lock:
-                if names not in self._overriding:
-                    self._overriding[names] = Engine(Graph(_copy(self._unedited), names), self._settings)
-                engine = self._overriding[names]
-                if len(self._overriding) > _KEPT_OVERRIDES:
-                    del self._overriding[next(iter(self._overriding))]
-        self.engine = engine
-        return engine
+        self.engine, _ = self.variants.engine_for(feed)
+        return self.engine
+
+    def _check_outputs(self, names: Sequence[str] | None) -> None:
+        if isinstance(names, str):
+            raise InputError(f"output_names is a list, such as [{names!r}]")
+        for name in names or ():
+            if name not in self._outputs:
+                raise unknown_name("output", name, (str(value.name) for value in self._default.graph.outputs))
 
     def _run(
         self,
         names: Sequence[str] | None,
         feed: Mapping[str, Any],
         run_options: onnxruntime.RunOptions | None,
-        resident: bool,
+        kept: Kept = NONE_KEPT,
     ) -> list[Any]:
-        if isinstance(names, str):
-            raise InputError(f"output_names is a list, such as [{names!r}]")
-        for name in names or ():
-            if name not in self._outputs:
-                raise unknown_name("output", name, self._outputs)
-        if run_options and self._overridable and not run_options.terminate:
+        self._check_outputs(names)
+        if run_options and self.variants.overridable and not run_options.terminate:
             self._adapters = self._adapters or Adapters(self._default.graph.overridable)
             if weights := self._adapters.weights(run_options):
                 feed, run_options = {**feed, **weights}, None  # onnxruntime would feed them to every island again
-        results = self.engine_for(feed).run(feed, run_options, resident)
-        return [results[self._outputs[name]] for name in names] if names else results
+        engine, inputs = self.variants.engine_for(feed)
+        self.engine = engine
+        return engine.run(inputs, names, run_options, kept)
 
     def run(
         self,
@@ -132,8 +121,8 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: onnxruntime.RunOptions | None = None,
     ) -> list[Any]:
-        """The named outputs, or all. They belong to the caller: no later run changes them."""
-        return self._run(output_names, input_feed, run_options, False)
+        """The named outputs, or all. No other is computed. They belong to the caller: no later run changes them."""
+        return self._run(output_names, input_feed, run_options)
 
     def run_async(
         self,
@@ -166,7 +155,7 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: onnxruntime.RunOptions | None = None) -> None:
         if iobinding.session is not self:
             raise InputError("the IOBinding belongs to another session")
-        iobinding.run(lambda names, feed, resident: self._run(names, feed, run_options, resident))
+        iobinding.run(lambda names, feed, kept: self._run(names, feed, run_options, kept))
 
     def explain(self) -> list[NodeRecord]:
         """A record for each node of the model as given, for the latest run."""
@@ -218,23 +207,20 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """The path of the Chrome trace; empty unless the options enabled profiling."""
         profiler, self._settings.profiler = self._settings.profiler, None
-        islands = [island for engine in self._engines() for island in engine.cpu_islands]
+        islands = [island for engine in self.variants.engines for island in engine.cpu_islands.opened]
         return profiler.write(session for island in islands for session in island.ort_sessions) if profiler else ""
 
     def trim(self) -> None:
         """Free the activations on the GPU, and keep the weights."""
-        for engine in self._engines():
+        for engine in self.variants.engines:
             engine.trim()
 
     def close(self) -> None:
         """Free the model's memory, on the GPU and on the host. Outputs stay valid, those on the GPU too."""
         self.end_profiling()
-        for engine in self._engines():
-            engine.close()
+        self.variants.close()
         self._workers.shutdown(wait=False)
-        if self._unedited:
-            drop_tensors(self._unedited.model)
-        self._source, self._unedited = b"", None
+        self._source = b""
         return_freed_memory()
 
     def __enter__(self) -> Self:
@@ -242,7 +228,3 @@ class InferenceSession:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _copy(loaded: Loaded) -> Loaded:
-    return loaded._replace(model=loaded.model.clone())

@@ -21,4 +21,4 @@ def shared():
 def small_bindings(monkeypatch):
     """The adapter as if it could bind only 64 KiB."""
     device = open_device(find_adapter())
-    monkeypatch.setattr(device, "limits", device.limits._replace(binding_bytes=64 << 10))
+    monkeypatch.setattr(device, "target", device.target._replace(binding_bytes=64 << 10))

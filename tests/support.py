@@ -81,8 +81,17 @@ def oracle(model, feed):
 
 def kernels(session):
     """The kernel of each dispatch in the latest run."""
-    runs = [step.run for step in session.engine.latest[1] if step.run]
-    return [dispatch.kernel for run in runs for dispatch in run.traced.program.dispatches]
+    runs = [step.run for step in session.engine.latest.steps if step.run]
+    return [dispatch.variant for run in runs for dispatch in run.dispatches]
+
+
+def weight_bytes(*islands):
+    return sum(buffer.size for buffer in set().union(*(island.runner.memory.constants.buffers for island in islands)))
+
+
+def is_one_table(session):
+    (island,) = session.engine.gpu_islands
+    return kernels(session) == ["elementwise.map"] and len(island.programs.lowering.lookups) == 1
 
 
 def assert_on_gpu(session):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..compiler import library
 from ..errors import InputError
 from ..gpu.adapters import Adapter
-from ..tools.kernels.cases import KernelTiming
+from ..tools.kernels.timing import KernelTiming
 from . import text
 from .report import Column, Report, Table
 
@@ -30,7 +30,7 @@ def packages(only: str | None) -> list[Package]:
         variants = library.variants(name) if name in library.packages() else []
         files = sorted(file for file in (library.ROOT / name).iterdir() if file.suffix in (".json", ".jinja"))
         digests = {f"{name}/{file.name}": hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
-        found.append(Package(name, {variant.kernel: variant.description for variant in variants}, digests))
+        found.append(Package(name, {variant.full_name: variant.description for variant in variants}, digests))
     return found
 
 
@@ -49,8 +49,17 @@ def packages_report(found: Sequence[Package]) -> Report:
 def timings_report(timings: Sequence[KernelTiming]) -> Report:
     columns = [Column("case"), Column("kernel"), Column("time", text.seconds), Column("memory", text.bandwidth)]
     columns += [Column("of a copy", text.share), Column("arithmetic", text.throughput)]
+    columns += [Column("configuration")]
     rows = [
-        (t.case, t.kernel, t.seconds, t.bytes_per_second, t.share_of_copy, t.operations_per_second or None)
+        (
+            t.case,
+            t.kernel,
+            t.seconds,
+            t.bytes_per_second,
+            t.share_of_copy,
+            t.operations_per_second or None,
+            t.configuration,
+        )
         for t in timings
     ]
     return Report(text.plural(len(rows), "benchmark"), tables=[Table("GPU time of each case", columns, rows)])

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from ..errors import QdqError
-from .options import Adapter, Dim, Html, Input, Inputs, Json, Model, Placement, RequireGpu, Seed, Shape, Top
+from .options import Adapter, Dim, Fetch, Html, Input, Inputs, Json, Model, Placement, RequireGpu, Seed, Shape, Top
 
 if TYPE_CHECKING:
     from ..session import InferenceSession
@@ -76,6 +76,7 @@ def run(
     dim: Dim = None,
     shape: Shape = None,
     seed: Seed = 0,
+    fetch: Fetch = None,
     placement: Placement = "auto",
     adapter: Adapter = None,
     require_gpu: RequireGpu = False,
@@ -93,8 +94,8 @@ def run(
     output.protect(lambda: given.sources(graph), npz)
     feed = given.feed(graph)
     if require_gpu:
-        _require_gpu(explain(session, feed))
-    outputs = dict(zip((str(value.name) for value in graph.outputs), session.run(None, feed)))
+        _require_gpu(explain(session, feed, outputs=fetch))
+    outputs = dict(zip(fetch or [str(value.name) for value in graph.outputs], session.run(fetch, feed)))
     if npz:
         results.save(npz, outputs)
     summaries = [results.summarize(*item) for item in outputs.items()]
@@ -109,6 +110,7 @@ def explain(
     dim: Dim = None,
     shape: Shape = None,
     seed: Seed = 0,
+    fetch: Fetch = None,
     placement: Placement = "auto",
     adapter: Adapter = None,
     require_gpu: RequireGpu = False,
@@ -125,7 +127,7 @@ def explain(
     session = _open(model, placement, adapter)
     graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
     output.protect(lambda: given.sources(graph), html)
-    result = explain(session, given.feed(graph))
+    result = explain(session, given.feed(graph), outputs=fetch)
     report = explain_view.report(result, nodes)
     _write_page(html, report, "explain")
     _present(result, report, as_json=as_json, top=top)
@@ -141,6 +143,7 @@ def profile(
     dim: Dim = None,
     shape: Shape = None,
     seed: Seed = 0,
+    fetch: Fetch = None,
     placement: Placement = "all",
     adapter: Adapter = None,
     runs: Annotated[int, Option(min=1, max=10_000, metavar="N", help="Samples of each figure, after warm-up.")] = 20,
@@ -157,7 +160,7 @@ def profile(
     session = _open(model, placement, adapter)
     graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
     output.protect(lambda: given.sources(graph), html, trace)
-    result = profile(session, given.feed(graph), runs=runs, progress=terminal.progress)
+    result = profile(session, given.feed(graph), outputs=fetch, runs=runs, progress=terminal.progress)
     if trace:
         output.write_text(trace, output.to_json(result.chrome_trace()))
     report = profile_view.report(result)
@@ -215,6 +218,7 @@ def bench(
     dim: Dim = None,
     shape: Shape = None,
     seed: Seed = 0,
+    fetch: Fetch = None,
     placement: Placement = "auto",
     adapter: Adapter = None,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long each contestant runs.")] = 3.0,
@@ -228,7 +232,16 @@ def bench(
     from .terminal import progress
 
     feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(Graph(model))
-    result = bench(model, feed, placement=placement, adapter=adapter, seconds=seconds, webgpu=webgpu, progress=progress)
+    result = bench(
+        model,
+        feed,
+        outputs=fetch,
+        placement=placement,
+        adapter=adapter,
+        seconds=seconds,
+        webgpu=webgpu,
+        progress=progress,
+    )
     _present(result, bench_view.report(result), as_json=as_json)
     raise typer.Exit(0 if result.contestants[0].runs else FAILED)
 
@@ -238,17 +251,19 @@ def kernels(
     package: Annotated[str | None, Argument(metavar="[PACKAGE]", help="Only this package.")] = None,
     wgsl: Annotated[str | None, Option(metavar="PACKAGE.VARIANT", help="Print a variant's rendered WGSL.")] = None,
     timed: Annotated[bool, Option("--bench", help="Run the packages' benchmarks.")] = False,
+    candidates: Annotated[bool, Option("--candidates", help="Run them in every configuration.")] = False,
     adapter: Adapter = None,
     as_json: Json = False,
 ) -> None:
     """List the kernel packages, their variants and their files."""
-    from ..tools.kernels.cases import bench_kernels, wgsl_of
+    from ..tools.kernels.rendering import wgsl_of
+    from ..tools.kernels.timing import bench_kernels
     from . import catalog, terminal
 
     if wgsl is not None:
         print(wgsl_of(wgsl))
-    elif timed:
-        timings = bench_kernels(adapter, package, lambda cases: terminal.progress(cases, "Timing kernels"))
+    elif timed or candidates:
+        timings = bench_kernels(adapter, package, candidates, lambda cases: terminal.progress(cases, "Timing kernels"))
         _present(timings, catalog.timings_report(timings), as_json=as_json)
     else:
         packages = catalog.packages(package)

@@ -24,3 +24,4 @@ Top = Annotated[int, Option(min=1, metavar="N", help="The most rows that a table
 RequireGpu = Annotated[
     bool, Option("--require-gpu", help="Exit with 1 and list the nodes that ran on the CPU, if any.")
 ]
+Fetch = Annotated[list[str] | None, Option(metavar="NAME", help="Compute only this output; it may be repeated.")]

@@ -1,1 +1,1 @@
-"""The fusing compiler: lazy tensors in, a program of dispatches out. It knows no ONNX op."""
+"""The fusing compiler: lazy tensors in, a program of kernel specs out. It knows no ONNX op."""

@@ -9,13 +9,15 @@ from onnx_ir import DataType
 
 from .. import dtypes
 from . import layout
+from .buffers import Buffer, Constant, Input
 from .constants import Known, Memo, Memory
 from .dims import Shape, Size, Symbols, hint, same, same_shape
 from .emitter import Emitter
-from .program import Limits
 from .rearrange import broadcast_shape, push_down
-from .shader import Shader, is_scalar_constant, quad_element
-from .tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
+from .shader import quad_element
+from .spec import Anchor, Condition, Spec
+from .target import Target
+from .tensor import Apply, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
 
 T = TypeVar("T")
 
@@ -23,15 +25,15 @@ _MAX_STEPS = 72  # in one kernel; bounds compile time and recursion
 
 
 def _bindings(parts: list[Tensor]) -> int:
-    views = [part for part in parts if isinstance(part, View) and part.buffer and not is_scalar_constant(part)]
+    views = [part for part in parts if isinstance(part, View) and part.buffer and not part.is_scalar_constant]
     buffers = {(view.buffer, quad_element(view.dtype)) for view in views}
     is_checked = any(isinstance(part, Apply) and part.checked for part in parts)
     return len(buffers) + is_checked + sum(part.bindings for part in parts if isinstance(part, Anchor))
 
 
 class Builder(Emitter):
-    def __init__(self, limits: Limits, inputs: Mapping[str, np.ndarray], memory: Memory) -> None:
-        super().__init__(limits)
+    def __init__(self, target: Target, inputs: Mapping[str, np.ndarray], memory: Memory) -> None:
+        super().__init__(target)
         self._inputs, self._memo = inputs, Memo(memory)
         self.symbols = Symbols()
         self.pinned: dict[str, np.ndarray] = {}  # inputs whose values shaped the program
@@ -46,7 +48,7 @@ class Builder(Emitter):
     @staticmethod
     def is_constant(tensor: Tensor | None) -> bool:
         view = tensor and tensor.current
-        return isinstance(view, View) and view.is_plain and bool(view.buffer and view.buffer.read)
+        return isinstance(view, View) and view.is_plain and isinstance(view.buffer, Constant)
 
     def known(self, tensor: Tensor | None, pin_inputs: bool = False) -> Known | None:
         """A constant, which ties the program to the part that it shows; with `pin_inputs`, an input's values too."""
@@ -54,9 +56,10 @@ class Builder(Emitter):
         if not isinstance(view, View) or not view.is_plain or view.buffer is None:
             return None
         buffer: Buffer | None = view.buffer
-        if pin_inputs and (name := view.buffer.input) is not None:
-            buffer = layout.constant(self.pinned.setdefault(name, np.array(self._inputs[name], order="C"))).buffer
-        if buffer is None or buffer.read is None:
+        if pin_inputs and isinstance(buffer, Input):
+            array = self.pinned.setdefault(buffer.name, np.array(self._inputs[buffer.name], order="C"))
+            buffer = layout.constant(array).buffer
+        if not isinstance(buffer, Constant):
             return None
         if buffer.is_scalar:
             return Known(buffer, view.dtype, (1,) * view.rank, (0,) * view.rank, 0)
@@ -100,7 +103,7 @@ class Builder(Emitter):
                 self.store(max(operands, key=lambda operand: len(walk(operand))))
 
     def _is_one_kernel(self, parts: list[Tensor], shape: Shape, spare: int = 0) -> bool:
-        if len(parts) > _MAX_STEPS or _bindings(parts) + spare + 1 > self.limits.storage_bindings:
+        if len(parts) > _MAX_STEPS or _bindings(parts) + spare + 1 > self.target.storage_bindings:
             return False
         if any(isinstance(part, Joined) for part in parts):
             return False
@@ -124,10 +127,12 @@ class Builder(Emitter):
         return reduction
 
     def anchor(
-        self, dtype: DataType, shape: Shape, axis: int, emit: Callable[[Shader], None], bindings: int = 2,
-        exact: bool = False,
+        self, dtype: DataType, shape: Shape, axis: int, spec: Spec | Sequence[tuple[Spec, Condition]],
+        bindings: int = 2, exact: bool = False,
     ) -> Anchor:  # fmt: skip
-        return Anchor(dtype, shape, axis, emit, bindings, exact or dtype == dtypes.INT32, origin=self.origin)
+        """The result of `spec`, or of whichever of several has its condition met."""
+        specs = ((spec, None),) if isinstance(spec, Spec) else tuple(way for way in spec if self.may_hold(way[1]))
+        return Anchor(dtype, shape, axis, specs, bindings, exact or dtype == dtypes.INT32, origin=self.origin)
 
     @staticmethod
     def bindings(*tensors: Tensor) -> int:
@@ -142,7 +147,7 @@ class Builder(Emitter):
         return all(isinstance(part.current, View) and not part.current.operands for part in parts)
 
     def make_cheap(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
-        """Make a tensor cheap. Quantized values are stored as their codes."""
+        """Store as little as makes it cheap to read twice. Quantized values are stored as their codes."""
         tensor = tensor.current
         if isinstance(tensor, Dequantized):
             for argument in tensor.arguments:
@@ -151,7 +156,7 @@ class Builder(Emitter):
         return tensor if self.is_cheap(tensor) else self.store(tensor, order)
 
     def make_inlinable(self, tensor: Tensor, bindings: int = 2, steps: int = 6) -> Tensor:
-        """A tensor that a kernel can compute again and again, in so many steps and through so many bindings."""
+        """Store it unless a kernel can compute it on the spot, in so many steps and through so many bindings."""
         if not (is_inlinable(tensor) and len(walk(tensor)) <= steps and self.bindings(tensor) <= bindings):
             tensor = self.make_cheap(tensor)
         return tensor.current if self.bindings(tensor) <= bindings else self.store(tensor)
@@ -190,9 +195,15 @@ class Builder(Emitter):
         if layout.is_aligned(view, axis):
             return view
         if (view, axis) not in self._copies:
-            self._copies[view, axis] = layout.allocate(view.dtype, view.shape, order)
-            self._write(view, self._copies[view, axis], order)
+            self._copies[view, axis] = self.copy_aligned(view, axis)
         return self._copies[view, axis]
+
+    def copy_aligned(self, tensor: Tensor, axis: int) -> View:
+        """The same in new memory that no other reader will find, so that it may be written under a condition."""
+        order = layout.order_with_last(tensor.rank, axis)
+        view = layout.allocate(tensor.dtype, tensor.shape, order)
+        self._write(tensor, view, order)
+        return view
 
     def store_dense(self, tensor: Tensor) -> View:
         """In memory as numpy would hold it."""

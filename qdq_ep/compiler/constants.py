@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx_ir import DataType
 
-from .tensor import Buffer
+from .buffers import Constant
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ Memory = dict[Hashable, Any]
 class Known:
     """Which elements of a constant buffer a tensor shows. Two that are equal have equal values."""
 
-    buffer: Buffer
+    buffer: Constant
     dtype: DataType
     shape: tuple[int, ...]  # 1 along the axes where it only repeats
     strides: tuple[int, ...]
@@ -31,7 +31,6 @@ class Known:
         return prod(self.shape)
 
     def read(self) -> np.ndarray:
-        assert self.buffer.read
         flat = self.buffer.read().reshape(-1).view(self.dtype.numpy())
         if not self.size:
             return np.empty(self.shape, flat.dtype)
@@ -40,7 +39,7 @@ class Known:
 
 
 class Memo:
-    """One trace's use of a memory that outlives it, so that every program of an island shares its packed weights."""
+    """One trace's use of a memory that outlives it, so that every program of a graph shares its packed weights."""
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
@@ -51,6 +50,7 @@ class Memo:
         assert function.__closure__ is None, "what a function reads besides its arguments could go stale"
         self._calls[origin, function] += 1
         key = origin, function, self._calls[origin, function]
-        if key not in self._memory or self._memory[key][0] != arguments:
-            self._memory[key] = arguments, function(*arguments)
-        return self._memory[key][1]
+        kept = self._memory.get(key)  # read once: another island's trace may replace it meanwhile
+        if kept is None or kept[0] != arguments:
+            kept = self._memory[key] = arguments, function(*arguments)
+        return kept[1]

@@ -2,16 +2,16 @@
 
 A lowering is ordinary integer code, run once on sizes that remember how they were computed. Every branch on such a
 size leaves a guard. The result serves each later shape that passes the guards, at the cost of a few multiplications.
+A fed integer that sizes something, such as the bound of a slice, is a symbol in the same way.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
-
-_SMALLEST_BUCKET = 256  # most texts are shorter, so a stream of them needs one program
 
 
 class Symbols:
@@ -23,10 +23,14 @@ class Symbols:
         self._roots: dict[str, frozenset[str]] = {}
         self._guards: dict[str, None] = {}
         self._entangled: set[str] = set()
+        self._positive: set[str] = set()
+        self._functions: dict[tuple[Callable[..., int], tuple[Hashable, ...]], str] = {}
 
-    def free(self, value: int) -> Dim:
+    def free(self, value: int, is_positive: bool = True) -> Dim:
         name = f"d{len(self._free)}"
         self._free.append(name)
+        if is_positive:
+            self._positive.add(name)
         self._roots[name] = frozenset([name])
         return Dim(self, value, 1, (name,), 0)
 
@@ -35,8 +39,14 @@ class Symbols:
         self._roots[name] = self.roots(left) | self.roots(right)
         return Dim(self, value, 1, (name,), 0)
 
-    def is_free(self, atom: str) -> bool:
-        return atom in self._roots[atom]
+    def call(self, function: Callable[..., int], constants: tuple[Hashable, ...], size: Dim) -> Dim:
+        alias = self._functions.setdefault((function, constants), f"f{len(self._functions)}")
+        name = self._derived.setdefault(f"{alias}({size})", f"t{len(self._derived)}")
+        self._roots[name] = self.roots(size)
+        return Dim(self, function(*constants, size.value), 1, (name,), 0)
+
+    def is_positive(self, atom: str) -> bool:
+        return atom in self._positive
 
     def roots(self, size: Size) -> frozenset[str]:
         return frozenset().union(*(self._roots[atom] for atom in size.atoms)) if isinstance(size, Dim) else frozenset()
@@ -52,15 +62,15 @@ class Symbols:
     def is_entangled(self, size: Size) -> bool:
         return bool(self.roots(size) & self._entangled)
 
-    def compile(self, sizes: Iterable[Dim]) -> Callable[..., Sequence[int] | None]:
+    def compile(self, sizes: Iterable[Size]) -> Callable[..., Sequence[int] | None]:
         """A function from the free sizes to `sizes`, or to None where a guard fails."""
         # The source holds only integers and names made above: no text from a model.
         body = [f"{name} = {expression}" for expression, name in self._derived.items()]
         body += [f"if not ({condition}): return None" for condition in self._guards]
         body.append(f"return [{', '.join(map(str, sizes))}]")
         source = f"def evaluate({', '.join(self._free)}):\n  try:\n    " + "\n    ".join(body)
-        scope: dict[str, Any] = {}
-        exec(source + "\n  except ZeroDivisionError: return None", scope)
+        scope: dict[str, Any] = {alias: functools.partial(f, *given) for (f, given), alias in self._functions.items()}
+        exec(source + "\n  except ArithmeticError: return None", scope)
         return scope["evaluate"]
 
 
@@ -91,8 +101,8 @@ class Dim:
         return f"({self.coefficient}*{'*'.join(self.atoms)}+{self.constant})"
 
     def exceeds(self, other: Size) -> bool:
-        """Whether it is larger for every shape. A free size is at least 1."""
-        grows = self.coefficient > 0 and all(map(self.symbols.is_free, self.atoms))
+        """Whether it is larger for every shape."""
+        grows = self.coefficient > 0 and all(map(self.symbols.is_positive, self.atoms))
         return grows and not isinstance(other, Dim) and self.coefficient + self.constant > other
 
     def _with(self, value: int, coefficient: int, atoms: tuple[str, ...], constant: int = 0) -> Size:
@@ -231,10 +241,6 @@ def round_up(size: Size, factor: int) -> Size:
     return ceil_div(size, factor) * factor
 
 
-def bucket(size: Size, smallest: int = _SMALLEST_BUCKET) -> int:
-    """An upper bound to choose kernels by. For a symbolic size it is a power of two, so that many shapes share it."""
-    if not isinstance(size, Dim):
-        return size
-    bound = max(smallest, 1 << (size.value - 1).bit_length())
-    size.symbols.guard(f"{bound // 2 if bound > smallest else 0} < {size} <= {bound}")
-    return bound
+def applied(function: Callable[..., int], *constants: Hashable, to: Size) -> Size:
+    """`function(*constants, size)`, computed anew for each shape. It leaves no guard."""
+    return to.symbols.call(function, constants, to) if isinstance(to, Dim) else function(*constants, to)

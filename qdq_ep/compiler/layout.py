@@ -7,8 +7,9 @@ import numpy as np
 from onnx_ir import DataType
 
 from .. import dtypes
-from .dims import Shape, Size, ceil_div, multiple_of, product, quotient, round_up, same
-from .tensor import Buffer, Tensor, View
+from .buffers import Buffer, Constant, Planned, Temporary
+from .dims import Dim, Shape, Size, ceil_div, multiple_of, product, quotient, round_up, same
+from .tensor import Tensor, View
 
 QUAD = 4  # kernels work on four neighbouring elements at a time
 
@@ -28,16 +29,16 @@ def nbytes(dtype: DataType, count: Size) -> Size:
 def allocate(dtype: DataType, shape: Shape, order: Sequence[int] | None = None) -> View:
     """New memory. With an order, its last axis is innermost and padded to whole quads; without, it is dense."""
     if not order:
-        return View(dtype, shape, Buffer(nbytes(dtype, product(shape))), dense_strides(shape))
+        return View(dtype, shape, Temporary(nbytes(dtype, product(shape))), dense_strides(shape))
     extents = (*(shape[axis] for axis in order[:-1]), round_up(shape[order[-1]], QUAD))
     strides = dict(zip(order, dense_strides(extents)))
-    return View(dtype, shape, Buffer(nbytes(dtype, product(extents))), tuple(strides[a] for a in range(len(shape))))
+    return View(dtype, shape, Temporary(nbytes(dtype, product(extents))), tuple(strides[a] for a in range(len(shape))))
 
 
 def deferred(dtype: DataType, shape: tuple[int, ...], read: Callable[[], np.ndarray]) -> View:
     """A constant whose values are fetched each time that they are needed."""
     count = product(shape)
-    buffer = Buffer(nbytes(dtype, count), lambda: np.asarray(read(), order="C"), is_scalar=count == 1)
+    buffer = Constant(nbytes(dtype, count), lambda: np.asarray(read(), order="C"), is_scalar=count == 1)
     return View(dtype, shape, buffer, dense_strides(shape))
 
 
@@ -46,15 +47,32 @@ def constant(value: np.ndarray | np.generic) -> View:
     return deferred(dtypes.of(array.dtype), array.shape, lambda: array)
 
 
+def _in_whole_quads(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.pad(array.reshape(-1).view(np.int32), (0, -array.size % QUAD)) for array in arrays])
+
+
+def _side_by_side(buffer: Buffer | None, parts: Sequence[tuple[DataType, Shape]]) -> list[View]:
+    views: list[View] = []
+    offset: Size = 0
+    for dtype, shape in parts:
+        views.append(View(dtype, shape, buffer, dense_strides(shape), offset))
+        offset = offset + round_up(product(shape), QUAD)
+    return views
+
+
 def constants(*arrays: np.ndarray) -> list[View]:
     """Arrays of 32-bit values in one buffer, so that together they take one binding."""
-    words = [np.pad(array.reshape(-1).view(np.int32), (0, -array.size % QUAD)) for array in arrays]
-    buffer = constant(np.concatenate(words)).buffer
-    offsets = np.cumsum([0, *map(len, words)]).tolist()
-    return [
-        View(dtypes.of(array.dtype), array.shape, buffer, dense_strides(array.shape), offset)
-        for array, offset in zip(arrays, offsets)
-    ]
+    parts = [(dtypes.of(array.dtype), array.shape) for array in arrays]
+    return _side_by_side(constant(_in_whole_quads(arrays)).buffer, parts)
+
+
+def planned(fill: Callable[..., Sequence[np.ndarray]], sizes: Shape, *tables: tuple[DataType, Size]) -> list[View]:
+    """The same for the tables that `fill(*sizes)` gives, each of this type and length."""
+    if not any(isinstance(size, Dim) for size in sizes):
+        return constants(*fill(*sizes))
+    words = sum(round_up(length, QUAD) for _, length in tables)
+    buffer = Planned(4 * words, lambda *numbers: _in_whole_quads(fill(*numbers)), sizes)
+    return _side_by_side(buffer, [(dtype, (length,)) for dtype, length in tables])
 
 
 def coordinate(shape: Shape, axis: int, start: Size = 0, step: Size = 1) -> View:

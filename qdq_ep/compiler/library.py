@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,10 +22,10 @@ class Variant(NamedTuple):
     name: str
     description: str
     templates: tuple[str, ...]  # the entry point first
-    when: dict[str, Any]
+    when: dict[str, Any]  # what the templates' context holds
 
     @property
-    def kernel(self) -> str:
+    def full_name(self) -> str:
         return f"{self.package}.{self.name}"
 
 
@@ -53,9 +53,14 @@ def variants(package: str) -> list[Variant]:
     ]
 
 
-def choose(package: str, **facts: Hashable) -> Variant:
-    """The first variant of the manifest whose conditions the facts meet."""
-    return next(v for v in variants(package) if all(facts[key] == wanted for key, wanted in v.when.items()))
+def variant_of(package: str, template: str, context: Mapping[str, Hashable]) -> Variant:
+    """A name follows from what is rendered, so one shader never has two."""
+    (found,) = (
+        variant
+        for variant in variants(package)
+        if variant.templates[0] == template and all(context[key] == wanted for key, wanted in variant.when.items())
+    )
+    return found
 
 
 def _float_format(dtype: DataType) -> FloatFormat:

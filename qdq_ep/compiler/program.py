@@ -1,46 +1,21 @@
-"""What a lowering produces, as plain data: a program for a family of shapes, and its plan for one of them."""
+"""What a trace produces: a program for a family of shapes, and its plan for one of them."""
 
+import copy
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import DataType
 
+from .buffers import STATUS, Buffer, Constant, Input, Planned, State
 from .dims import Dim, Shape, Size, Symbols, hint
-from .tensor import Buffer
-
-BINDING_ALIGNMENT = 256  # the strictest offset alignment that WebGPU allows an adapter
-
-
-class Limits(NamedTuple):
-    """What a lowering must know of the adapter. The defaults are WebGPU's."""
-
-    binding_bytes: int = 128 << 20
-    buffer_bytes: int = 256 << 20
-    storage_bindings: int = 8
-    workgroup_bytes: int = 16 << 10
-    ieee_half: bool = False  # whether its float16 built-ins have been found exact
-
-
-class Binding(NamedTuple):
-    buffer: Buffer
-    writable: bool
-    window: tuple[int, int] | None = None  # (offset, size) in a buffer that is too large to bind whole
-
-
-@dataclass(eq=False)
-class Dispatch:
-    kernel: str
-    source: str
-    bindings: tuple[Binding, ...]
-    uniforms: tuple[Size, ...]
-    workgroups: Size
-    origins: tuple[Hashable, ...]
-    operations: Size  # multiplications and additions, for kernels that they bound
-    integer: bool  # whether those are 8-bit
-    elements: Size  # in its result
+from .kernel import Dispatch, Kernel
+from .shader import BINDING_ALIGNMENT
+from .spec import Numbers
+from .target import Target
 
 
 class Output(NamedTuple):
@@ -63,52 +38,95 @@ def assign_slots(lives: Mapping[Buffer, range]) -> dict[Buffer, int]:
     return slots
 
 
+class _Scheduler:
+    """Gives one kernel's dispatch and workgroups for a plan. Most kernels keep their sizes from plan to plan."""
+
+    def __init__(self, kernel: Kernel, place: Callable[[Size], int]) -> None:
+        self._kernel = kernel
+        sizes = [*(condition.amount for condition in kernel.conditions), *kernel.varying.values()]
+        self._pick = operator.itemgetter(*map(place, sizes), 0, 0)  # with two or more, it always gives a tuple
+        self._picked: tuple[int, ...] = ()
+        self._launch: tuple[Dispatch, int] | None = None
+
+    def __call__(self, values: Sequence[int]) -> tuple[Dispatch, int] | None:
+        """None where the plan takes the other side of a fork."""
+        if (picked := self._pick(values)) != self._picked:
+            kernel, self._picked, self._launch = self._kernel, picked, None
+            if all(condition.holds(amount) for condition, amount in zip(kernel.conditions, picked)):
+                sizes = kernel.numbers(picked[len(kernel.conditions) :])
+                dispatch = kernel.default(sizes)
+                self._launch = dispatch, kernel.spec.workgroups(sizes, dispatch.config)
+        return self._launch
+
+
 class Program:
-    """Dispatches with symbolic sizes, and their buffers assigned to reusable slots."""
+    """Kernels with symbolic sizes, and their buffers assigned to reusable slots. It plans for one thread at a time."""
 
     def __init__(
-        self,
-        symbols: Symbols,
-        dispatches: list[Dispatch],
-        outputs: dict[str, Output],
-        status: Buffer,
-        limits: Limits,
-    ) -> None:
-        self.dispatches, self.outputs = dispatches, outputs
-        used = dict.fromkeys([b.buffer for d in dispatches for b in d.bindings] + [o.buffer for o in outputs.values()])
-        self.status = status if status in used else None
-        self.inputs = {buffer.input: buffer for buffer in used if buffer.input is not None}
-        self.constants = [buffer for buffer in used if buffer.read]
-        self.slots = assign_slots(self._lives([b for b in used if not b.read and b is not status]))
+        self, symbols: Symbols, kernels: list[Kernel], outputs: dict[str, Output], target: Target,
+        reported: Iterable[Size] = (),
+    ) -> None:  # fmt: skip
+        """`reported` are further sizes that its plans must know."""
+        self.kernels, self.outputs = kernels, outputs
+        used = dict.fromkeys([b.buffer for k in kernels for b in k.bindings] + [o.buffer for o in outputs.values()])
+        self.has_status = STATUS in used
+        self.inputs = {buffer.name: buffer for buffer in used if isinstance(buffer, Input)}
+        self.constants = [buffer for buffer in used if isinstance(buffer, Constant)]
+        self.tables = [buffer for buffer in used if isinstance(buffer, Planned)]
+        self.slots = assign_slots(self._lives([b for b in used if not isinstance(b, Constant | State)]))
 
         readback = sum(output.buffer.nbytes + 16 for output in outputs.values())
-        self.oversize = any(size > limits.buffer_bytes for size in (readback, *(buffer.nbytes for buffer in used)))
+        self.oversize = any(size > target.buffer_bytes for size in (readback, *(buffer.nbytes for buffer in used)))
 
-        self.uniform_offsets = [0]
-        words: list[Size] = []
-        for dispatch in dispatches:
-            words += [*dispatch.uniforms, *[0] * (-len(dispatch.uniforms) % (BINDING_ALIGNMENT // 4))]
-            self.uniform_offsets.append(4 * len(words))
-        self._words = np.array([0 if isinstance(word, Dim) else word % 2**32 for word in words], np.uint32)
-        varying = [(position, word) for position, word in enumerate(words) if isinstance(word, Dim)]
-        self._varying_words = np.array([position for position, _ in varying], np.intp)
-
-        sizes = [word for _, word in varying] + [buffer.nbytes for buffer in self.slots]
-        sizes += [size for d in dispatches for size in (d.workgroups, d.operations, d.elements)]
-        sizes += [size for output in outputs.values() for size in output.shape]
-        self._sizes = [size for size in sizes if isinstance(size, Dim)]
+        self._sizes: list[Size] = [0]
+        self._places: dict[int, int] = {}  # by identity, since comparing sizes would leave guards
+        self._spellings: dict[str, int] = {}
+        self._kept: list[Size] = []  # so that no identity is used again
+        self._lay_out_uniforms()
+        self._schedulers = [_Scheduler(kernel, self._place) for kernel in kernels]
+        for sizes in (
+            (buffer.nbytes for buffer in self.slots),
+            (size for table in self.tables for size in table.arguments),
+            (size for kernel in kernels for size in (kernel.operations, kernel.elements)),
+            (size for output in outputs.values() for size in output.shape),
+            reported,
+        ):
+            for size in sizes:
+                self._place(size)
         self._evaluate = symbols.compile(self._sizes)
+
+    def _place(self, size: Size) -> int:
+        """Where a plan's values will hold it."""
+        place = self._spellings.setdefault(repr(size), len(self._sizes))
+        if place == len(self._sizes):
+            self._sizes.append(size)
+        self._places[id(size)] = place
+        self._kept.append(size)
+        return place
+
+    def _lay_out_uniforms(self) -> None:
+        self.uniform_ranges: dict[Kernel, range] = {}  # in bytes
+        words: list[Size] = []
+        for kernel in self.kernels:
+            start = 4 * len(words)
+            words += [*kernel.uniforms, *[0] * (-len(kernel.uniforms) % (BINDING_ALIGNMENT // 4))]
+            self.uniform_ranges[kernel] = range(start, 4 * len(words))
+        self._words = np.array([0 if isinstance(word, Dim) else word % 2**32 for word in words], np.uint32)
+        varying = {position: self._place(word) for position, word in enumerate(words) if isinstance(word, Dim)}
+        self._varying_words = np.array(list(varying), np.intp)
+        self._word_places = np.array(list(varying.values()), np.intp)
+        self._uniform_sizes = len(self._sizes)
 
     def _lives(self, buffers: list[Buffer]) -> dict[Buffer, range]:
         """The steps in which each buffer is in use. Step 0 is the upload, and the last step the readback."""
         uses: dict[Buffer, list[int]] = defaultdict(list)
-        for buffer in self.inputs.values():
+        for buffer in (*self.inputs.values(), *self.tables):
             uses[buffer].append(0)
-        for step, dispatch in enumerate(self.dispatches, 1):
-            for binding in dispatch.bindings:
+        for step, kernel in enumerate(self.kernels, 1):
+            for binding in kernel.bindings:
                 uses[binding.buffer].append(step)
         for output in self.outputs.values():
-            uses[output.buffer].append(len(self.dispatches) + 1)
+            uses[output.buffer].append(len(self.kernels) + 1)
         return {buffer: range(uses[buffer][0], uses[buffer][-1] + 1) for buffer in buffers}
 
     def plan(self, free_sizes: Sequence[int]) -> "Plan | None":
@@ -117,35 +135,60 @@ class Program:
         if values is None:
             return None
         uniforms = self._words.copy()
-        uniforms[self._varying_words] = np.array(values[: len(self._varying_words)], np.int64)
-        return Plan(self, dict(zip(map(id, self._sizes), values)), uniforms)
+        wrapped = np.array([value & 0xFFFFFFFF for value in values[: self._uniform_sizes]], np.uint32)
+        uniforms[self._varying_words] = wrapped[self._word_places]
+        launches = [launch for schedule in self._schedulers if (launch := schedule(values))]
+        return Plan(self, self._places, values, uniforms, launches)
 
 
 class Plan:
-    """A program with every size known."""
+    """A program with every size known, and a configuration for each kernel that runs."""
 
-    def __init__(self, program: Program, values: dict[int, int], uniforms: np.ndarray) -> None:
-        self.program, self.uniforms, self._values = program, uniforms, values
-        self.workgroups = [self.size(dispatch.workgroups) for dispatch in program.dispatches]
+    def __init__(
+        self, program: Program, places: Mapping[int, int], values: Sequence[int], uniforms: np.ndarray,
+        launches: Sequence[tuple[Dispatch, int]],
+    ) -> None:  # fmt: skip
+        self.program, self.uniforms, self._places, self._values = program, uniforms, places, values
+        self.dispatches = tuple([dispatch for dispatch, _ in launches])
+        self.workgroups = [count for _, count in launches]
         self.output_shapes = {name: tuple(map(self.size, out.shape)) for name, out in program.outputs.items()}
-        self.slot_bytes = [0] * len(set(program.slots.values()))
-        for buffer, slot in program.slots.items():
-            self.slot_bytes[slot] = max(self.slot_bytes[slot], self.size(buffer.nbytes))
 
     def size(self, size: Size) -> int:
-        return self._values[id(size)] if isinstance(size, Dim) else size
+        return self._values[self._places[id(size)]] if type(size) is Dim else size  # type: ignore[return-value]
 
-    @property
+    def slot_bytes(self, elsewhere: Collection[Buffer] = ()) -> dict[int, int]:
+        """What each slot must hold, if these buffers lie in the caller's memory."""
+        needed: dict[int, int] = {}
+        for buffer, slot in self.program.slots.items():
+            if buffer not in elsewhere and (nbytes := self.size(buffer.nbytes)) >= needed.get(slot, 0):
+                needed[slot] = nbytes
+        return needed
+
+    @functools.cached_property
+    def tables(self) -> dict[Buffer, np.ndarray]:
+        return {table: table.fill(*map(self.size, table.arguments)).view(np.uint8) for table in self.program.tables}
+
+    def _numbers(self, kernel: Kernel) -> Numbers:
+        return kernel.numbers([self.size(size) for size in kernel.varying.values()])
+
+    def candidates(self, index: int) -> list[Dispatch]:
+        """Every configuration of one of its kernels, the default first."""
+        kernel = self.dispatches[index].kernel
+        return kernel.candidates(self._numbers(kernel))
+
+    def using(self, index: int, dispatch: Dispatch) -> "Plan":
+        """The plan with one of those in place."""
+        other, kernel = copy.copy(self), dispatch.kernel
+        other.dispatches = (*self.dispatches[:index], dispatch, *self.dispatches[index + 1 :])
+        other.workgroups = list(self.workgroups)
+        other.workgroups[index] = kernel.spec.workgroups(self._numbers(kernel), dispatch.config)
+        return other
+
+    @functools.cached_property
     def operations(self) -> int:
-        return sum(self.size(dispatch.operations) for dispatch in self.program.dispatches)
-
-    @property
-    def crossing_bytes(self) -> int:
-        """Uploaded and read back."""
-        buffers = [*self.program.inputs.values(), *(output.buffer for output in self.program.outputs.values())]
-        return sum(self.size(buffer.nbytes) for buffer in buffers)
+        return sum(self.size(dispatch.kernel.operations) for dispatch in self.dispatches)
 
     def traffic(self, dispatch: Dispatch) -> int:
         """The bytes that a dispatch must move, counting each of its buffers once."""
-        sizes = {b.buffer: b.window[1] if b.window else self.size(b.buffer.nbytes) for b in dispatch.bindings}
+        sizes = {b.buffer: b.window[1] if b.window else self.size(b.buffer.nbytes) for b in dispatch.kernel.bindings}
         return sum(sizes.values())

@@ -1,4 +1,4 @@
-"""One kernel in the making: its bindings, its uniforms, and the expressions that it inlines."""
+"""The part of a kernel that no configuration changes: its bindings, its uniforms, and the expressions it inlines."""
 
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
@@ -7,11 +7,20 @@ import numpy as np
 from onnx_ir import DataType
 
 from .. import dtypes
-from . import layout, library
+from . import layout
 from .address import Address, Space, locate, span
+from .buffers import STATUS, Buffer, Constant
 from .dims import Dim, Size, pin, same_shape
-from .program import BINDING_ALIGNMENT, Binding, Dispatch, Limits
-from .tensor import Apply, Buffer, Tensor, View
+from .target import Target
+from .tensor import Apply, Tensor, View
+
+BINDING_ALIGNMENT = 256  # the strictest offset alignment that WebGPU allows an adapter
+
+
+class Binding(NamedTuple):
+    buffer: Buffer
+    writable: bool
+    window: tuple[int, int] | None = None  # (offset, size) in a buffer that is too large to bind whole
 
 
 class Position(NamedTuple):
@@ -34,6 +43,12 @@ class Step(NamedTuple):
     position: Position | None = None
     strays: bool = False  # whether a load's address can lie outside its buffer, for a lane whose value is discarded
 
+    @property
+    def access(self) -> str:
+        """That of its address, or "uniform" where the whole kernel reads one element."""
+        position = self.position
+        return position.access if position and (position.terms or position.picks) else "uniform"
+
 
 class Function(NamedTuple):
     name: str
@@ -49,10 +64,6 @@ def quad_element(dtype: DataType) -> str:
     return {32: "vec4u", 16: "vec2u"}.get(dtypes.storage_bits(dtype), "u32")
 
 
-def is_scalar_constant(view: View) -> bool:
-    return view.is_plain and view.buffer is not None and view.buffer.is_scalar
-
-
 def _as_register(data: np.ndarray, dtype: DataType) -> int:
     """The bits of the f32 or i32 in which kernels carry a value."""
     if dtypes.is_float(dtype):
@@ -61,9 +72,9 @@ def _as_register(data: np.ndarray, dtype: DataType) -> int:
 
 
 class Shader:
-    def __init__(self, status: Buffer, limits: Limits, columns: range | None = None) -> None:
+    def __init__(self, target: Target, columns: range | None = None) -> None:
         """With `columns`, a buffer that is too large is bound only where those columns read it."""
-        self._status, self._limits, self._columns = status, limits, columns
+        self.target, self.columns = target, columns
         self._bindings: dict[tuple[Binding, str], str] = {}
         self._uniforms: list[Size] = []
         self._fields: dict[str, str] = {}
@@ -71,15 +82,26 @@ class Shader:
         self._packages: dict[str, None] = {}
         self._origins: dict[Hashable, None] = {}
         self._output: tuple[DataType, str, Position] | None = None
-        self._elements: Size = 0
-        self.accesses: dict[Tensor, str] = {}
-        self.dispatch: Dispatch | None = None
+        self.elements: Size = 0  # in its result
+        self.loads: dict[Tensor, Step] = {}
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        return tuple(binding for binding, _ in self._bindings)
+
+    @property
+    def uniforms(self) -> tuple[Size, ...]:
+        return tuple(self._uniforms) or (0,)  # a WGSL struct cannot be empty
+
+    @property
+    def origins(self) -> tuple[Hashable, ...]:
+        return tuple(origin for origin in self._origins if origin is not None)
 
     @property
     def fits(self) -> bool:
         """Whether the adapter can bind everything."""
         sizes = (b.window[1] if b.window else b.buffer.nbytes for b, _ in self._bindings)
-        return all(size <= self._limits.binding_bytes for size in sizes)
+        return all(size <= self.target.binding_bytes for size in sizes)
 
     def uniform(self, value: Size) -> str:
         self._uniforms.append(value)
@@ -107,27 +129,25 @@ class Shader:
         assert view.buffer
         bits = dtypes.storage_bits(view.dtype)
         element = quad_element(view.dtype)
-        if self._columns is None or view.picks or view.buffer.nbytes <= self._limits.binding_bytes:
+        if self.columns is None or view.picks or view.buffer.nbytes <= self.target.binding_bytes:
             return self.bind(view.buffer, element, writable), self.position(address)
-        low, high = span(address, self._columns.start, self._columns.stop - 1)
+        low, high = span(address, self.columns.start, self.columns.stop - 1)
         start = max(low, 0) * bits // 8 // BINDING_ALIGNMENT * BINDING_ALIGNMENT
         stop = min(high * bits // 8 + 16, pin(view.buffer.nbytes) + 15) // 16 * 16
         offset = self.uniform(address.offset - start * 8 // bits)
         return self.bind(view.buffer, element, writable, (start, stop - start)), self.position(address, offset)
 
     def _view_step(self, name: str, view: View, space: Space, picks: tuple[tuple[str, str], ...], even: bool) -> Step:
-        if is_scalar_constant(view):
-            assert view.buffer and view.buffer.read
-            self.accesses[view] = "uniform"
+        if view.is_scalar_constant:
+            assert isinstance(view.buffer, Constant)
             return Step(name, "uniform", view.dtype, self.uniform(_as_register(view.buffer.read(), view.dtype)))
         address = locate(view if same_shape(view.shape, space.shape) else layout.broadcast(view, space.shape), space)
         if not even or (address.access == "straddle" and (picks or view.blocks)):
             address = address._replace(access="lanes")
-        self.accesses[view] = address.access if address.terms or picks else "uniform"
         if view.buffer is None:
             return Step(name, "coordinate", view.dtype, position=self.position(address)._replace(picks=picks))
         binding, position = self._reach(view, address)
-        strays = view.overhangs or bool(picks) or address.access in ("lanes", "straddle")
+        strays = view.overhangs or bool(picks)
         return Step(name, "load", view.dtype, binding, position=position._replace(picks=picks), strays=strays)
 
     def function(self, name: str, root: Tensor, space: Space, given: Mapping[Tensor, str] | None = None) -> None:
@@ -151,7 +171,8 @@ class Shader:
             if isinstance(tensor, View):
                 picks = tuple((index, self.size(stride)) for index, (_, stride) in zip(operands, tensor.picks))
                 steps.append(self._view_step(step_name, tensor, space, picks, is_even))
-                is_even = self.accesses[tensor] in ("uniform", "splat")
+                self.loads[tensor] = steps[-1]
+                is_even = steps[-1].access in ("uniform", "splat")
             else:
                 assert isinstance(tensor, Apply)
                 package, function = tensor.function.split(".")
@@ -166,7 +187,7 @@ class Shader:
         result = visit(root)
         live = None
         if checked:
-            self._bindings.setdefault((Binding(self._status, True), "u32"), "status")
+            self._bindings.setdefault((Binding(STATUS, True), "u32"), "status")
             last = space.col_axes[-1]
             live = (self.size(space.cols), self.size(space.extent(last)), self.size(space.shape[last]))
         self._functions.append(Function(name, root.dtype, parameter, tuple(steps), result, live))
@@ -186,39 +207,15 @@ class Shader:
         self.function("result", root, space, given)
         address = locate(destination, space)._replace(access="vector")
         self._output = (destination.dtype, *self._reach(destination, address, writable=True))
-        self._elements = len(self._columns) if self._columns else space.rows * space.cols
+        self.elements = len(self.columns) if self.columns else space.rows * space.cols
 
-    def launch(
-        self,
-        variant: library.Variant,
-        workgroups: Size,
-        sizes: Mapping[str, Size],
-        operations: Size = 0,
-        integer: bool = False,
-        **context: Hashable,
-    ) -> None:
-        """Render the variant. Its templates see `sizes` as WGSL expressions, and `context` as it is."""
-        spelled = {name: self.size(size) for name, size in sizes.items()}
-        source = library.render(
-            variant.templates[0],
-            bindings=tuple((name, element, b.writable) for (b, element), name in self._bindings.items()),
-            uniform_count=len(self._uniforms),
-            packages=tuple(package for package in self._packages if package != "lib"),
-            functions=tuple(self._functions),
-            output=self._output,
-            integer=integer,
-            ieee_half=self._limits.ieee_half,
-            **spelled,
-            **context,
-        )
-        self.dispatch = Dispatch(
-            variant.kernel,
-            source,
-            tuple(binding for binding, _ in self._bindings),
-            tuple(self._uniforms) or (0,),  # a WGSL struct cannot be empty
-            workgroups,
-            tuple(origin for origin in self._origins if origin is not None),
-            operations,
-            integer,
-            self._elements,
-        )
+    def prelude(self) -> dict[str, Hashable]:
+        """The context of lib/prelude.wgsl.jinja."""
+        return {
+            "bindings": tuple((name, element, b.writable) for (b, element), name in self._bindings.items()),
+            "uniform_count": len(self.uniforms),
+            "packages": tuple(package for package in self._packages if package != "lib"),
+            "functions": tuple(self._functions),
+            "output": self._output,
+            "ieee_half": self.target.ieee_half,
+        }

@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-import numpy as np
 from onnx_ir import DataType
 
+from .buffers import Buffer, Constant
 from .dims import Shape, Size
-
-if TYPE_CHECKING:
-    from .shader import Shader
-
-
-@dataclass(eq=False)
-class Buffer:
-    nbytes: Size
-    # Set for a constant. A large one is read or packed anew on each call, so that only the GPU holds it.
-    read: Callable[[], np.ndarray] | None = None
-    input: str | None = None  # set for an input of the island
-    is_scalar: bool = False  # whether it is a constant of one element
 
 
 @dataclass(eq=False)
@@ -68,6 +55,10 @@ class View(Tensor):
     def is_plain(self) -> bool:
         return self.buffer is not None and self.blocks is None and not self.picks and not self.overhangs
 
+    @property
+    def is_scalar_constant(self) -> bool:
+        return self.is_plain and isinstance(self.buffer, Constant) and self.buffer.is_scalar
+
     def block(self, axis: int) -> int:
         return self.blocks[axis] if self.blocks else 1
 
@@ -86,10 +77,16 @@ class Apply(Tensor):
     def operands(self) -> tuple[Tensor, ...]:
         return self.arguments
 
+    @property
+    def package(self) -> str:
+        return self.function.partition(".")[0]
+
 
 @dataclass(eq=False)
 class Dequantized(Apply):
     """Kept recognizable, so that integer kernels can read the codes instead."""
+
+    may_be_subnormal: bool = field(kw_only=True)
 
     @property
     def codes(self) -> Tensor:
@@ -102,16 +99,6 @@ class Dequantized(Apply):
     @property
     def zero(self) -> Tensor | None:
         return self.arguments[2].current if len(self.arguments) > 2 else None
-
-
-@dataclass(eq=False)
-class Anchor(Tensor):
-    """The result of a kernel that is not elementwise. What is applied to it becomes that kernel's epilogue."""
-
-    axis: int  # the kernel produces four neighbours along this axis at a time
-    emit: Callable[[Shader], None]
-    bindings: int  # for its own operands
-    exact: bool
 
 
 @dataclass(eq=False)

@@ -35,7 +35,7 @@ def _fragile_uses(node: ir.Node, fused: bool) -> list[Use]:
         return [(node, _PRODUCTS[node.op_type].weights)]
     if not fused or not is_op(node, *_UNITS):
         return []
-    sources = [dequantizer(value, _SEEN_THROUGH) for value in node.inputs[:2]]
+    sources = [dequantizer(value, lambda step: is_op(step, *_SEEN_THROUGH)) for value in node.inputs[:2]]
     if not all(sources):
         return []
     return [(source, 0) for index, source in enumerate(sources) if source and index in _UNITS[node.op_type]]

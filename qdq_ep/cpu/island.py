@@ -68,8 +68,9 @@ class CpuIsland:
         made = [value for node in nodes for value in node.outputs if value.name]
         wanted, others = set(self.outputs), self.members.difference(nodes)
         outputs = [v for v in made if v in wanted or not others.isdisjoint(self.graph.users.get(v, ()))] or made[-1:]
-        options = self.options or literal_options(1 if len(nodes) < _FEW_NODES and not self.threaded else 0)
-        setup = Setup(options, self.options is None, self.providers, self.disabled_optimizers)
+        is_literal = self.options is None
+        threaded = self.threaded or (is_literal and len(nodes) >= _FEW_NODES)
+        setup = Setup(self.options or literal_options(), is_literal, self.providers, self.disabled_optimizers, threaded)
         return OrtSegment(self.graph, nodes, outputs, examples, setup)
 
     def _open(self, nodes: list[ir.Node], examples: Mapping[ir.Value, Any]) -> list[OrtSegment | ReferenceNode]:
@@ -124,3 +125,6 @@ class Oracle:
         if len(nodes) == 1 and inputs:
             island = self._singles.setdefault((nodes[0], *outputs), island)
         return island.run(inputs)
+
+    def forget(self) -> None:
+        self._singles.clear()

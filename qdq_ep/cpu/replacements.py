@@ -17,18 +17,10 @@ from ..errors import InputError, ModelError
 from ..graph.tensors import slots
 from ..graph.weights import point_to
 from ..ort.opening import OrtError, cause, make_model, open_session
-from ..ort.options import DATA_FOLDER, QUIET, entry, without_weights
+from ..ort.options import DATA_FOLDER, PROBING, entry, without_weights
 from . import ort
 
 _UNREPLACED = (0, 1, 0, 2, 0, 3)  # the shape of a stand-in
-_PROBING = {
-    "graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
-    "execution_mode": onnxruntime.ExecutionMode.ORT_SEQUENTIAL,
-    "intra_op_num_threads": 1,
-    "log_severity_level": QUIET,
-    "enable_profiling": False,
-    "optimized_model_filepath": "",
-}
 
 
 def _stand_in(name: str, dtype: int = onnx.TensorProto.UINT8) -> onnx.TensorProto:
@@ -46,7 +38,7 @@ def _returning(initializers: list[onnx.TensorProto], inputs: Iterable[onnx.Value
 
 
 def _open(model: str | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
-    return open_session(model, options, [], **_PROBING)
+    return open_session(model, options, [], **PROBING)
 
 
 def _fetch(

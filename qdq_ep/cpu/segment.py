@@ -24,7 +24,8 @@ from .reference import needs_reference
 from .rewrite import Form, node_protos
 from .saturation import shifted_name, shifted_weights
 
-_UNOPTIMIZED = {"graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL}
+_ONE_THREAD: dict[str, Any] = {"intra_op_num_threads": 1}
+_UNOPTIMIZED: dict[str, Any] = {"graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL}
 
 
 class Setup(NamedTuple):
@@ -32,6 +33,7 @@ class Setup(NamedTuple):
     literal: bool  # whether it serves the oracle
     providers: Sequence[Any]
     disabled_optimizers: Collection[str]
+    threaded: bool  # else it starts no thread pool
 
 
 def _input_info(graph: Graph, value: ir.Value, example: Any, literal: bool) -> onnx.ValueInfoProto:
@@ -107,7 +109,7 @@ class OrtSegment:
             self._quiet.log_severity_level = QUIET
 
     def _open(self, careful: bool) -> ort.OrtSession:
-        graph, nodes, (options, literal, providers, disabled) = self._graph, self._nodes, self._setup
+        graph, nodes, (options, literal, providers, disabled, threaded) = self._graph, self._nodes, self._setup
         shifted = shifted_weights(graph, nodes) if entry(options, UNSATURATED) == "1" and ort.saturates() else ()
         form = Form(literal, careful, () if careful else self._empties.guarded, shifted)
         protos = [proto for node in nodes for proto in node_protos(graph, node, form)]
@@ -125,7 +127,7 @@ class OrtSegment:
         body = helper.make_graph(protos, "island", self._infos, outputs, initializers)
 
         def in_opsets(opsets: Mapping[str, int]) -> ort.OrtSession:
-            settings = _UNOPTIMIZED if careful else {}
+            settings = (_UNOPTIMIZED if careful else {}) | ({} if threaded else _ONE_THREAD)
             return ort.OrtSession(make_model(body, opsets), options, providers, disabled, weights, **settings)
 
         opsets = {"": 15, **graph.model.opset_imports}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.assumptions import Assumption
+from ..compiler.target import Assumption
 from . import probes
 from .device import Device
 from .interrupts import deferred_interrupts

@@ -5,8 +5,8 @@ import timeit
 
 import numpy as np
 
-from ..compiler.program import Dispatch
-from ..compiler.tensor import Buffer
+from ..compiler.buffers import Constant, Input, Temporary
+from ..compiler.kernel import Kernel
 from . import probes
 from .device import Device
 from .probes import THREADS
@@ -22,15 +22,15 @@ _LONG_ENOUGH = 4e-4  # seconds; a shorter dispatch measures its own launch
 
 
 def _copies(device: Device, nbytes: int, count: int = 1, crossing: bool = True) -> Piece:
-    buffers = [Buffer(nbytes, input="x" if crossing else None), *(Buffer(nbytes) for _ in range(count))]
-    dispatches = [probes.dispatch("copy", *pair, -(-nbytes // 16 // THREADS)) for pair in zip(buffers, buffers[1:])]
-    return probes.piece(device, dispatches, np.ones(nbytes, np.uint8) if crossing else None)
+    buffers = [Input(nbytes, "x") if crossing else Temporary(nbytes), *(Temporary(nbytes) for _ in range(count))]
+    kernels = [probes.kernel("copy", *pair, -(-nbytes // 16 // THREADS)) for pair in zip(buffers, buffers[1:])]
+    return probes.piece(device, kernels, np.ones(nbytes, np.uint8) if crossing else None)
 
 
-def _multiply_adds(workgroups: int, integer: bool) -> Dispatch:
-    source = Buffer(32 * THREADS, lambda: np.random.default_rng(0).standard_normal(8 * THREADS, np.float32))
+def _multiply_adds(workgroups: int, integer: bool) -> Kernel:
+    source = Constant(32 * THREADS, lambda: np.random.default_rng(0).standard_normal(8 * THREADS, np.float32))
     context = {"integer": integer, "side": _SIDE, "rounds": _ROUNDS}
-    return probes.dispatch("arithmetic", source, Buffer(16 * THREADS), workgroups, (), **context)
+    return probes.kernel("arithmetic", source, Temporary(16 * THREADS), workgroups, (), **context)
 
 
 class Calibration:
@@ -41,12 +41,13 @@ class Calibration:
 
     def prepare(self) -> None:
         """Start compiling the probes, which also starts the driver's compiler, while the model is being planned."""
-        self._device.compile([probes.dispatch("copy", Buffer(16), Buffer(16), 1), _multiply_adds(1, integer=True)])
+        kernels = [probes.kernel("copy", Temporary(16), Temporary(16), 1), _multiply_adds(1, integer=True)]
+        self._device.compile(probes.piece(self._device, kernels).plan.dispatches)
 
     @property
     def tick(self) -> float | None:
         """Seconds in a unit of the adapter's timestamps; None where it has none, or none that count."""
-        return self._measured_tick if self._device.has_timestamps else None
+        return self._measured_tick if "timestamp-query" in self._device.target.features else None
 
     @functools.cached_property
     def _measured_tick(self) -> float | None:
@@ -75,7 +76,7 @@ class Calibration:
     @functools.cached_property
     def memory_bytes(self) -> float:
         """Bytes a second that a copy kernel reads and writes."""
-        nbytes = min(_COPY_BYTES, self._device.limits.binding_bytes)
+        nbytes = min(_COPY_BYTES, self._device.target.binding_bytes)
         piece = _copies(self._device, nbytes, crossing=False)
         return 2 * nbytes / float(time_sustained(Runner(self._device), piece, self.tick)[0])
 

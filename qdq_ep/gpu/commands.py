@@ -1,5 +1,6 @@
 """A program's dispatches and readback, encoded with room for similar shapes."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
@@ -18,22 +19,22 @@ _FREE_BYTES = 512 << 10
 
 
 class Extents(NamedTuple):
-    """How much a command buffer launches and reads back. Kernels ignore spare workgroups."""
+    """How much a command buffer launches and copies out. Kernels ignore spare workgroups."""
 
     workgroups: list[int]
     output_bytes: list[int]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Extents":
-        outputs = plan.program.outputs.items()
-        return cls(
-            plan.workgroups,
-            [padded(int(layout.nbytes(y.dtype, prod(plan.output_shapes[name])))) for name, y in outputs],
-        )
+    def of(cls, plan: Plan, copied: Iterable[str]) -> "Extents":
+        outputs = ((plan.program.outputs[name].dtype, plan.output_shapes[name]) for name in copied)
+        return cls(plan.workgroups, [padded(int(layout.nbytes(dtype, prod(shape)))) for dtype, shape in outputs])
 
     def widened(self, needed: "Extents") -> "Extents":
-        """Extents that serve both, unless they would waste too much on `needed`."""
-        wider = Extents(*(list(map(max, own, other)) for own, other in zip(self, needed)))
+        """Extents that serve both, unless they would waste too much on `needed`. What has grown may grow on."""
+        workgroups = [
+            own if own >= other else other + other // 4 for own, other in zip(self.workgroups, needed.workgroups)
+        ]
+        wider = Extents(workgroups, list(map(max, self.output_bytes, needed.output_bytes)))
         limits = (
             _MOST_WASTE * sum(own) + free * len(own) for own, free in zip(needed, (_FREE_WORKGROUPS, _FREE_BYTES))
         )
@@ -45,26 +46,24 @@ def grid(workgroups: int) -> tuple[int, int]:
     return -(-workgroups // height), height
 
 
+class Copy(NamedTuple):
+    source: wgpu.GPUBuffer
+    destination: wgpu.GPUBuffer
+    offset: int  # in the destination
+    size: int
+
+
 class Recording:
     """Everything that one command buffer does. A command buffer runs only once, so it is encoded for every run."""
 
     def __init__(
-        self,
-        extents: Extents,
-        pipelines: list[Pipeline],
-        groups: list[wgpu.GPUBindGroup],
-        outputs: list[wgpu.GPUBuffer],
-        status: wgpu.GPUBuffer | None,
-        readback: wgpu.GPUBuffer,
-    ) -> None:
-        self.extents, self.readback, self._status = extents, readback, status
+        self, workgroups: list[int], pipelines: list[Pipeline], groups: list[wgpu.GPUBindGroup], copies: list[Copy],
+        cleared: wgpu.GPUBuffer | None,
+    ) -> None:  # fmt: skip
         handles = [pipeline.handle for pipeline in pipelines]
         changes = [handle if handle is not before else None for handle, before in zip(handles, [None, *handles])]
-        self._dispatches = [
-            (change, group, *grid(count)) for change, group, count in zip(changes, groups, extents.workgroups)
-        ]
-        self.offsets = [STATUS_BYTES + sum(extents.output_bytes[:index]) for index in range(len(outputs))]
-        self._copies = list(zip(outputs, self.offsets, extents.output_bytes))
+        self._dispatches = [(change, group, *grid(count)) for change, group, count in zip(changes, groups, workgroups)]
+        self._copies, self._cleared = copies, cleared
 
     def encode(self, device: wgpu.GPUDevice) -> wgpu.GPUCommandEncoder:
         encoder = device.create_command_encoder()
@@ -80,9 +79,8 @@ class Recording:
             set_bind_group(0, group)
             dispatch(width, height)
         compute.end()
-        for source, offset, size in self._copies:
-            encoder.copy_buffer_to_buffer(source, 0, self.readback, offset, size)
-        if self._status:
-            encoder.copy_buffer_to_buffer(self._status, 0, self.readback, 0, STATUS_BYTES)
-            encoder.clear_buffer(self._status)
+        for source, destination, offset, size in self._copies:
+            encoder.copy_buffer_to_buffer(source, 0, destination, offset, size)
+        if self._cleared:
+            encoder.clear_buffer(self._cleared)
         return encoder

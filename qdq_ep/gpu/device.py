@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import threading
 import weakref
@@ -13,7 +14,8 @@ import numpy as np
 import wgpu
 
 from ..compiler import library
-from ..compiler.program import Dispatch, Limits
+from ..compiler.kernel import Dispatch
+from ..compiler.target import Target
 from ..errors import GpuFault, one_line
 from .checking import with_checks
 
@@ -30,6 +32,7 @@ _LIMIT_NAMES = (
     _BINDINGS,
     "max-compute-workgroup-storage-size",
 )
+_WANTED_FEATURES = frozenset({"timestamp-query"})
 _MOST_BINDINGS = 16  # more would only make kernels slow to compile
 _CACHED_PIPELINES = 2048
 _COPY_PIECE = 1 << 20  # bytes; a smaller copy is not worth a thread
@@ -58,23 +61,23 @@ class Device:
     def __init__(self, adapter: wgpu.GPUAdapter, baseline: bool = False, checks_bounds: bool = False) -> None:
         """With `baseline`, it has WebGPU's default limits and no optional feature."""
         self.checks_bounds = checks_bounds
-        self.has_timestamps = "timestamp-query" in adapter.features and not baseline
+        features = frozenset() if baseline else _WANTED_FEATURES.intersection(adapter.features)
         binding, buffer, bindings, workgroup = (
-            Limits()[:4] if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
+            Target()[:4] if baseline else (adapter.limits[name] for name in _LIMIT_NAMES)
         )
-        self.limits = Limits(
-            min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup
+        self.target = Target(
+            min(binding, buffer) // 16 * 16, buffer // 16 * 16, min(bindings, _MOST_BINDINGS), workgroup, features
         )
-        required = dict(zip(_LIMIT_NAMES, self.limits))
+        required = dict(zip(_LIMIT_NAMES, self.target[:4]))
         if checks_bounds:  # the checks take a binding of their own
-            required[_BINDINGS] = min(self.limits.storage_bindings + 1, adapter.limits[_BINDINGS])
-            self.limits = self.limits._replace(storage_bindings=required[_BINDINGS] - 1)
+            required[_BINDINGS] = min(self.target.storage_bindings + 1, adapter.limits[_BINDINGS])
+            self.target = self.target._replace(storage_bindings=required[_BINDINGS] - 1)
         self._is_threaded = adapter.info["backend_type"] != "OpenGL"
         self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
         self._workers.submit(library.preload)  # while the driver starts
         with gpu_faults():
             self.handle = adapter.request_device_sync(
-                required_features=["timestamp-query"] * self.has_timestamps,
+                required_features=sorted(features),
                 required_limits=required,
             )
         self.queue = self.handle.queue
@@ -85,6 +88,7 @@ class Device:
         )
         self._buffers: weakref.WeakSet[wgpu.GPUBuffer] = weakref.WeakSet()
         self._buffers_lock = threading.Lock()
+        self.constants: weakref.WeakValueDictionary[bytes, wgpu.GPUBuffer] = weakref.WeakValueDictionary()  # by digest
         self._layout = functools.cache(self._make_layout)
         self._pipeline = functools.lru_cache(_CACHED_PIPELINES)(self._compile)
 
@@ -140,6 +144,13 @@ class Device:
         else:
             self._in_pieces(lambda piece: np.copyto(destination[piece], source[piece]), source.size, source.nbytes)
 
+    def digest(self, data: np.ndarray) -> bytes:
+        """Of flat uint8. Threads share the work on a large array."""
+        if data.size <= _COPY_PIECE:
+            return hashlib.sha256(data.data).digest()
+        pieces = (data[start : start + _COPY_PIECE].data for start in range(0, data.size, _COPY_PIECE))
+        return b"".join(piece.digest() for piece in self._workers.map(hashlib.sha256, pieces))
+
     def _make_layout(self, writable: tuple[bool, ...]) -> tuple[wgpu.GPUBindGroupLayout, wgpu.GPUPipelineLayout]:
         kinds = ["uniform", *("storage" if flag else "read-only-storage" for flag in writable)]
         entries = [
@@ -159,6 +170,6 @@ class Device:
 
     def compile(self, dispatches: Sequence[Dispatch]) -> list[Callable[[], Pipeline]]:
         """Cached by source. Drivers compile without the interpreter's lock, so new ones compile side by side."""
-        keys = [(d.source, tuple(binding.writable for binding in d.bindings)) for d in dispatches]
+        keys = [(d.source, tuple(binding.writable for binding in d.kernel.bindings)) for d in dispatches]
         compiling = {key: self.start(functools.partial(self._pipeline, *key)) for key in dict.fromkeys(keys)}
         return [compiling[key] for key in keys]

@@ -1,7 +1,10 @@
 """Arrays that stay on the GPU between runs."""
 
+import itertools
+import weakref
+from collections.abc import Hashable, Iterable
 from math import prod
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import wgpu
@@ -14,6 +17,12 @@ from .adapters import check_process
 from .device import Device, gpu_faults, padded
 from .interrupts import deferred_interrupts
 
+T = TypeVar("T")
+
+_TINY = 16  # elements
+_RECYCLED = 3  # buffers for each output
+_HEADROOM = 64 << 10  # bytes; with less, a cache that grows by a row in each run would soon need new memory again
+
 _abandoned: list[wgpu.GPUPromise] = []
 
 
@@ -23,45 +32,95 @@ def abandon(promise: wgpu.GPUPromise | None) -> None:
         _abandoned.append(promise)
 
 
-class GpuArray:
-    """A dense array in GPU memory. It never changes, and is freed with its last reference."""
+class Storage:
+    """The memory of an array. Commands that were prepared for it are dropped with it."""
 
-    def __init__(self, device: Device, dtype: DataType, shape: tuple[int, ...]) -> None:
-        self.device, self.element_type, self.shape = device, dtype, shape
-        self._nbytes = padded(int(layout.nbytes(dtype, prod(shape))))
-        self._buffer = device.buffer(self._nbytes)
+    _serials = itertools.count()
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.buffer, self.serial = device.buffer(nbytes), next(self._serials)
+
+
+class GpuArray:
+    """A dense array in GPU memory. It changes only as the bound output of a run, and only if it has one holder."""
+
+    def __init__(self, device: Device, dtype: DataType, shape: tuple[int, ...], storage: Storage) -> None:
+        self.device, self.element_type, self.shape, self.storage = device, dtype, shape, storage
+        self.dtype: np.dtype = dtype.numpy()
+        self.is_shared = False
+        self.on_host: np.ndarray | None = None  # a copy of a tiny one, which may be a flag or a size
 
     @classmethod
     def from_numpy(cls, device: Device, array: np.ndarray) -> "GpuArray":
+        data = dtypes.to_storage(array)
         with device.exclusive, gpu_faults():
-            result = cls(device, dtypes.of(array.dtype), array.shape)
-            device.write(result._buffer, dtypes.to_storage(array))
-        return result
-
-    @classmethod
-    def copy_of(cls, device: Device, source: wgpu.GPUBuffer, dtype: DataType, shape: tuple[int, ...]) -> "GpuArray":
-        result = cls(device, dtype, shape)
-        result._copy(source, result._buffer)
+            result = cls(device, dtypes.of(array.dtype), array.shape, Storage(device, data.size))
+            device.write(result.storage.buffer, data)
+        result.on_host = array.copy() if array.size <= _TINY else None
         return result
 
     @property
-    def dtype(self) -> np.dtype:
-        return self.element_type.numpy()
+    def size(self) -> int:
+        return prod(self.shape)
 
-    def _copy(self, source: wgpu.GPUBuffer, destination: wgpu.GPUBuffer) -> None:
-        encoder = self.device.handle.create_command_encoder()
-        encoder.copy_buffer_to_buffer(source, 0, destination, 0, self._nbytes)
-        self.device.queue.submit([encoder.finish()])
-
-    def copy_to(self, destination: wgpu.GPUBuffer) -> None:
-        self._copy(self._buffer, destination)
+    def shared(self) -> "GpuArray":
+        """For one more holder."""
+        self.is_shared = True
+        return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         check_process(self.device.process)
+        if self.on_host is not None:
+            return np.array(self.on_host, dtype)
+        nbytes = padded(int(layout.nbytes(self.element_type, self.size)))
         try:
             with deferred_interrupts(), self.device.exclusive, gpu_faults():
-                data = np.frombuffer(self.device.queue.read_buffer(self._buffer), np.uint8)
+                data = np.frombuffer(self.device.queue.read_buffer(self.storage.buffer, 0, nbytes), np.uint8)
         except GpuFault as fault:
             raise AdapterError(f"a value that lay on the GPU cannot be read back: {fault}") from fault
-        values = dtypes.from_storage(data, self.element_type, prod(self.shape))
+        values = dtypes.from_storage(data, self.element_type, self.size)
         return np.array(values.reshape(self.shape), dtype or self.dtype)
+
+
+class Recycler:
+    """Memory for one output that stays on the GPU. A loop then goes round a few buffers, whose commands are kept."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._lent: dict[Storage, weakref.ref[GpuArray]] = {}
+
+    def array(self, dtype: DataType, shape: tuple[int, ...], nbytes: int) -> GpuArray:
+        free = [storage for storage, user in self._lent.items() if user() is None]
+        storage = next((s for s in free if nbytes <= s.buffer.size <= 2 * (nbytes + _HEADROOM)), None)
+        if storage is None:
+            is_growing = any(earlier.buffer.size < nbytes for earlier in self._lent)
+            room = min(nbytes + nbytes // 4 + _HEADROOM, self._device.target.binding_bytes) if is_growing else 0
+            for dropped in free or list(self._lent)[: 1 - _RECYCLED]:
+                del self._lent[dropped]
+            storage = Storage(self._device, max(nbytes, room))
+        result = GpuArray(self._device, dtype, shape, storage)
+        self._lent[storage] = weakref.ref(result)
+        return result
+
+
+class WhileAlive(Generic[T]):
+    """A cache of things that name the memory of arrays, and so must not outlive it."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._entries: dict[Hashable, tuple[T, list[weakref.ref]]] = {}
+
+    def get(self, key: Hashable) -> T | None:
+        entry = self._entries.get(key)
+        return entry[0] if entry else None
+
+    def put(self, key: Hashable, value: T, storages: Iterable[Storage]) -> None:
+        cache = weakref.ref(self)
+
+        def drop(_: object) -> None:
+            if alive := cache():
+                alive._entries.pop(key, None)
+
+        self._entries[key] = value, [weakref.ref(storage, drop) for storage in storages]
+        if len(self._entries) > self._most:
+            self._entries.pop(list(self._entries)[0], None)

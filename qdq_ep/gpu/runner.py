@@ -1,26 +1,34 @@
-"""Runs the plans of one island: one upload, one submit and one readback for each piece of a run."""
+"""Runs the plans of one island: one submit, and at most one readback, for each piece of a run."""
 
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
 
 from .. import dtypes
+from ..compiler.buffers import STATUS, Buffer, Temporary
+from ..compiler.kernel import Dispatch, Kernel
 from ..compiler.program import Plan, Program
-from ..compiler.tensor import Buffer
-from ..errors import Declined
+from ..errors import Cause, Declined
 from .checking import assert_no_strays
-from .commands import STATUS_BYTES, Extents, Recording
-from .device import READBACK, UNIFORM, Device, Pipeline, gpu_faults, padded
-from .resident import GpuArray, abandon
+from .commands import STATUS_BYTES, Copy, Extents, Recording
+from .device import UNIFORM, Device, Pipeline, gpu_faults, padded
+from .memory import Memory, Placed
+from .resident import GpuArray, Storage, WhileAlive, abandon
 
-_GROWTH = 1.25  # a buffer that must grow takes some room for the next, slightly larger, shape
-_MOST_STAGED = 64 << 20  # bytes of weights; wgpu keeps a copy of what is written until the queue has run
+# The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
+Kept = Mapping[str, GpuArray | None]
+NONE_KEPT: Kept = MappingProxyType({})
+
 _LONG_UPLOAD = 2 << 20  # bytes; from here on, it is worth finishing the commands on another thread meanwhile
+_KEPT_COMMANDS = 16  # for each program
+_KEPT_GROUPS = 4096
 
 
 class Piece(NamedTuple):
@@ -28,207 +36,208 @@ class Piece(NamedTuple):
     inputs: Mapping[str, Any]
 
 
-@dataclass
-class Prepared:
-    """The commands for one piece of a run."""
+class _Edges(NamedTuple):
+    """Where the inputs and outputs of one piece lie."""
 
+    uploads: dict[Buffer, np.ndarray]
+    placed: dict[Buffer, Storage]
+    kept: dict[str, GpuArray]
+
+
+@dataclass
+class _Commands:
     uniforms: np.ndarray  # stands for the latest plan that they served, which would keep its program alive
+    extents: Extents
     recording: Recording
-    encoder: wgpu.GPUCommandEncoder | None = None  # holds the next run
+    readback: wgpu.GPUBuffer
+    regions: dict[str, slice]  # of the readback
+    will_recur: bool  # whether they are likely to run again
+    encoder: wgpu.GPUCommandEncoder | None = None  # holds their next run
 
 
 @dataclass
-class Loaded:
+class _Loaded:
     """A program's share of the device."""
 
-    pipelines: list[Pipeline]
     uniforms: wgpu.GPUBuffer
     written: np.ndarray | None = None  # what `uniforms` holds
-    groups: list[wgpu.GPUBindGroup] = field(default_factory=list)
-    pieces: dict[int, Prepared] = field(default_factory=dict)
+    reserved: tuple[Buffer, ...] | None = None  # the buffers that lay elsewhere when slots were reserved for that
+    groups: WhileAlive[wgpu.GPUBindGroup] = field(default_factory=lambda: WhileAlive(_KEPT_GROUPS))
+    commands: WhileAlive[_Commands] = field(default_factory=lambda: WhileAlive(_KEPT_COMMANDS))
+
+
+class Staged(NamedTuple):
+    """What each dispatch of a plan needs in order to be launched alone."""
+
+    pipelines: list[Pipeline]
+    groups: list[wgpu.GPUBindGroup]
 
 
 class Runner:
     """Not thread-safe: its owner runs one plan at a time."""
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self._constants: weakref.WeakKeyDictionary[Buffer, wgpu.GPUBuffer] = weakref.WeakKeyDictionary()
-        self._loaded: weakref.WeakKeyDictionary[Program, Loaded] = weakref.WeakKeyDictionary()
-        self._slots: list[wgpu.GPUBuffer] = []
-        self._readbacks: dict[int, wgpu.GPUBuffer] = {}
-        self._status: wgpu.GPUBuffer | None = None
+        self.device, self.memory = device, Memory(device)
+        self._loaded: weakref.WeakKeyDictionary[Program, _Loaded] = weakref.WeakKeyDictionary()
+        self._pipelines: weakref.WeakKeyDictionary[Dispatch, Pipeline] = weakref.WeakKeyDictionary()
         self._strays = device.buffer(4) if device.checks_bounds else None
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(buffer.size for buffer in self._constants.values())
-
-    @property
-    def activation_bytes(self) -> int:
-        return sum(buffer.size for buffer in self._slots)
 
     def trim(self) -> None:
         """Free everything but the weights."""
-        self._slots, self._readbacks, self._status = [], {}, None
+        self.memory.trim()
         self._forget_bindings()
 
     def _forget_bindings(self) -> None:
-        for loaded in self._loaded.values():
-            loaded.groups, loaded.pieces = [], {}
+        for program, loaded in list(self._loaded.items()):
+            self._loaded[program] = _Loaded(loaded.uniforms)
 
-    def _upload_constants(self, constants: list[Buffer]) -> None:
-        staged = 0
-        for constant in constants:
-            assert constant.read
-            data = dtypes.to_storage(constant.read())
-            buffer = self.device.buffer(data.size)
-            self.device.write(buffer, data)
-            self._constants[constant] = buffer
-            staged += data.size
-            if staged > _MOST_STAGED:
-                self.device.wait()
-                staged = 0
-
-    def _load(self, program: Program) -> Loaded:
-        if program not in self._loaded:
-            compiling = self.device.compile(program.dispatches)
-            self._upload_constants([constant for constant in program.constants if constant not in self._constants])
-            uniforms = self.device.buffer(program.uniform_offsets[-1], UNIFORM)
-            self._loaded[program] = Loaded([pipeline() for pipeline in compiling], uniforms)
-        return self._loaded[program]
-
-    def _grown(self, buffer: wgpu.GPUBuffer, size: int) -> int:
-        return max(size, min(int(buffer.size * _GROWTH), self.device.limits.binding_bytes))
-
-    def _reserve(self, plan: Plan) -> None:
-        for slot, size in enumerate(plan.slot_bytes):
-            if slot == len(self._slots):
-                self._slots.append(self.device.buffer(size))
-            elif self._slots[slot].size < size:
-                self._forget_bindings()
-                self._slots[slot] = self.device.buffer(self._grown(self._slots[slot], size))
-        if plan.program.status and not self._status:
-            self._status = self.device.buffer(STATUS_BYTES)
-
-    def _memory(self, program: Program, buffer: Buffer) -> wgpu.GPUBuffer:
-        if buffer is program.status:
-            assert self._status
-            return self._status
-        return self._constants[buffer] if buffer.read else self._slots[program.slots[buffer]]
-
-    def _bind(self, plan: Plan, loaded: Loaded) -> None:
-        """Whole buffers are bound, so that a new shape needs only new uniforms and grids. Checks need exact sizes."""
-        program, groups = plan.program, []
-        offsets = program.uniform_offsets
-        for dispatch, pipeline, start, stop in zip(program.dispatches, loaded.pipelines, offsets, offsets[1:]):
-            resources = [{"buffer": loaded.uniforms, "offset": start, "size": stop - start}]
-            for binding in dispatch.bindings:
-                memory = self._memory(program, binding.buffer)
-                used = padded(plan.size(binding.buffer.nbytes)) if self._strays else memory.size
-                offset, size = binding.window or (0, min(used, self.device.limits.binding_bytes))
-                resources.append({"buffer": memory, "offset": offset, "size": size})
-            if self._strays:
-                resources.append({"buffer": self._strays, "offset": 0, "size": self._strays.size})
-            entries = [{"binding": index, "resource": resource} for index, resource in enumerate(resources)]
-            groups.append(self.device.handle.create_bind_group(layout=pipeline.layout, entries=entries))
-        loaded.groups = groups
-
-    def _make_ready(self, plan: Plan) -> Loaded:
-        loaded = self._load(plan.program)
-        if loaded.written is not plan.uniforms or not loaded.groups:
-            self._reserve(plan)
-            if self._strays:
-                self._forget_bindings()
-            if not loaded.groups:
-                self._bind(plan, loaded)
-            self.device.write(loaded.uniforms, plan.uniforms.view(np.uint8))
-            loaded.written = plan.uniforms
-        return loaded
-
-    def _as_stored(self, piece: Piece) -> dict[Buffer, np.ndarray | GpuArray]:
-        stored = {}
-        for name, buffer in piece.plan.program.inputs.items():
+    def _edges(self, piece: Piece, kept: Kept) -> _Edges:
+        plan, edges = piece.plan, _Edges({}, {}, {})
+        for name, source in plan.program.inputs.items():
             value = piece.inputs[name]
-            is_resident = isinstance(value, GpuArray) and value.device is self.device
-            stored[buffer] = value if is_resident else dtypes.to_storage(np.asarray(value))
-        return stored
-
-    def _upload(self, program: Program, inputs: dict[Buffer, np.ndarray | GpuArray]) -> None:
-        for buffer, value in inputs.items():
-            if isinstance(value, GpuArray):
-                value.copy_to(self._memory(program, buffer))
+            if isinstance(value, GpuArray) and value.device is self.device:
+                edges.placed[source] = value.storage
             else:
-                self.device.write(self._memory(program, buffer), value)
+                edges.uploads[source] = dtypes.to_storage(np.asarray(value))
+        edges.uploads.update(plan.tables)
+        for name, (buffer, dtype, _) in plan.program.outputs.items() if kept else ():
+            if name not in kept:
+                continue
+            shape, nbytes, array = plan.output_shapes[name], plan.size(buffer.nbytes), kept[name]
+            is_alike = array and (array.device, array.element_type, array.shape) == (self.device, dtype, shape)
+            if not array or not is_alike or array.storage.buffer.size < nbytes:
+                array = self.memory.recyclers[name].array(dtype, shape, nbytes)
+            array.on_host, edges.kept[name] = None, array
+            if isinstance(buffer, Temporary):  # else no kernel writes it, and it is copied
+                edges.placed.setdefault(buffer, array.storage)
+        return edges
 
-    def stage(self, piece: Piece) -> Loaded:
-        """Put everything that a plan reads on the device."""
-        loaded = self._make_ready(piece.plan)
-        self._upload(piece.plan.program, self._as_stored(piece))
+    def _compile(self, plan: Plan) -> list[Pipeline]:
+        """New weights are uploaded while the driver compiles."""
+        new = [dispatch for dispatch in plan.dispatches if dispatch not in self._pipelines]
+        compiling = self.device.compile(new)
+        if plan.program not in self._loaded:
+            self.memory.constants.upload(plan.program.constants)
+            self._loaded[plan.program] = _Loaded(self.device.buffer(plan.uniforms.nbytes, UNIFORM))
+        self._pipelines.update({dispatch: wait() for dispatch, wait in zip(new, compiling)})
+        return [self._pipelines[dispatch] for dispatch in plan.dispatches]
+
+    def _load(self, plan: Plan, placed: Placed) -> _Loaded:
+        if plan.program not in self._loaded:
+            self._compile(plan)
+        loaded = self._loaded[plan.program]
+        if loaded.written is not plan.uniforms or loaded.reserved != tuple(placed):
+            if self.memory.reserve(plan, placed) or self._strays:
+                self._forget_bindings()
+                loaded = self._loaded[plan.program]
+            self.device.write(loaded.uniforms, plan.uniforms.view(np.uint8))
+            loaded.written, loaded.reserved = plan.uniforms, tuple(placed)
         return loaded
 
-    def _readback(self, index: int, size: int) -> wgpu.GPUBuffer:
-        old = self._readbacks.get(index)
-        if old is None or old.size < size:
-            for loaded in self._loaded.values():
-                loaded.pieces.pop(index, None)
-            self._readbacks[index] = self.device.buffer(self._grown(old, size) if old else size, READBACK)
-        return self._readbacks[index]
+    def _group(self, plan: Plan, loaded: _Loaded, kernel: Kernel, pipeline: Pipeline, placed: Placed) -> Any:
+        """Whole buffers are bound, so that a new shape needs only new uniforms and grids. Checks need exact sizes."""
+        uniforms, storages = plan.program.uniform_ranges[kernel], [placed.get(b.buffer) for b in kernel.bindings]
+        key = uniforms.start, *[storage and storage.serial for storage in storages]
+        if group := loaded.groups.get(key):
+            return group
+        resources = [{"buffer": loaded.uniforms, "offset": uniforms.start, "size": len(uniforms)}]
+        for binding in kernel.bindings:
+            memory = self.memory.find(plan.program, binding.buffer, placed)
+            used = padded(plan.size(binding.buffer.nbytes)) if self._strays else memory.size
+            offset, size = binding.window or (0, min(used, self.device.target.binding_bytes))
+            resources.append({"buffer": memory, "offset": offset, "size": size})
+        if self._strays:
+            resources.append({"buffer": self._strays, "offset": 0, "size": self._strays.size})
+        entries = [{"binding": index, "resource": resource} for index, resource in enumerate(resources)]
+        group = self.device.handle.create_bind_group(layout=pipeline.layout, entries=entries)
+        loaded.groups.put(key, group, filter(None, storages))
+        return group
 
-    def _prepare(self, plan: Plan, loaded: Loaded, index: int, resident: bool) -> Prepared:
-        """Commands that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
-        program, known = plan.program, loaded.pieces.get(index)
-        if known and resident == bool(known.recording.offsets):
-            known = None  # it reads back where this run keeps its outputs on the device, or the reverse
-        if known and known.uniforms is plan.uniforms:
-            return known
-        extents = Extents(plan.workgroups, []) if resident else Extents.of(plan)
+    def _bind(self, plan: Plan, loaded: _Loaded, placed: Placed) -> Staged:
+        pipelines = self._compile(plan)
+        pairs = zip(plan.dispatches, pipelines)
+        return Staged(pipelines, [self._group(plan, loaded, d.kernel, pipeline, placed) for d, pipeline in pairs])
+
+    def _upload(self, program: Program, edges: _Edges) -> None:
+        for buffer, data in edges.uploads.items():
+            self.device.write(self.memory.find(program, buffer, edges.placed), data)
+
+    def stage(self, piece: Piece) -> Staged:
+        """Put everything that a plan reads on the device."""
+        edges = self._edges(piece, {})
+        staged = self._bind(piece.plan, self._load(piece.plan, edges.placed), edges.placed)
+        self._upload(piece.plan.program, edges)
+        return staged
+
+    def _commands(self, plan: Plan, index: int, edges: _Edges) -> _Commands:
+        """Those that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
+        program, (_, placed, kept), loaded = plan.program, edges, self._load(plan, edges.placed)
+        storages = [*placed.values(), *[array.storage for array in kept.values()]]
+        key = index, plan.dispatches, tuple(placed), *kept, *[s.serial for s in storages]
+        known = loaded.commands.get(key)
+        if known:
+            known.will_recur = True
+            if known.uniforms is plan.uniforms:
+                return known
+        read_back = [name for name in program.outputs if name not in kept]
+        copied = [name for name, x in kept.items() if placed.get(program.outputs[name].buffer) is not x.storage]
+        extents = Extents.of(plan, read_back + copied)
         if self._strays:  # as a stream of similar shapes would launch them
             extents = extents._replace(workgroups=[count + 2 for count in extents.workgroups])
         if known:
-            extents = known.recording.extents.widened(extents)
-            if extents == known.recording.extents:
+            extents = known.extents.widened(extents)
+            if extents == known.extents:
                 known.uniforms = plan.uniforms
                 return known
-        outputs = [] if resident else [self._memory(program, output.buffer) for output in program.outputs.values()]
-        readback = self._readback(index, STATUS_BYTES + sum(extents.output_bytes))
-        status = self._status if program.status else None
-        recording = Recording(extents, loaded.pipelines, loaded.groups, outputs, status, readback)
-        loaded.pieces[index] = Prepared(plan.uniforms, recording)
-        return loaded.pieces[index]
 
-    def _submit(self, piece: Piece, index: int, resident: bool) -> Prepared:
+        sizes = dict(zip(read_back + copied, extents.output_bytes))
+        offsets = list(itertools.accumulate((sizes[name] for name in read_back), initial=STATUS_BYTES))
+        readback = self.memory.readback(index, offsets[-1])
+        places = [*((readback, offset) for offset in offsets[:-1]), *((kept[n].storage.buffer, 0) for n in copied)]
+        copies = [
+            Copy(self.memory.find(program, program.outputs[name].buffer, placed), *place, size)
+            for (name, size), place in zip(sizes.items(), places)
+        ]
+        status = self.memory.find(program, STATUS, placed) if program.has_status else None
+        copies += [Copy(status, readback, 0, STATUS_BYTES)] if status else []
+        recording = Recording(extents.workgroups, *self._bind(plan, loaded, placed), copies, status)
+        regions = {name: slice(*ends) for name, ends in zip(read_back, itertools.pairwise(offsets))}
+        commands = _Commands(plan.uniforms, extents, recording, readback, regions, bool(known) or not storages)
+        loaded.commands.put(key, commands, storages)
+        return commands
+
+    def _submit(self, plan: Plan, index: int, edges: _Edges) -> _Commands:
         """wgpu never frees a finished command buffer that is not submitted, so it is finished only now."""
-        inputs = self._as_stored(piece)
-        prepared = self._prepare(piece.plan, self._make_ready(piece.plan), index, resident)
-        encoder, prepared.encoder = prepared.encoder or prepared.recording.encode(self.device.handle), None
-        is_long = sum(value.size for value in inputs.values() if isinstance(value, np.ndarray)) >= _LONG_UPLOAD
+        commands = self._commands(plan, index, edges)
+        encoder, commands.encoder = commands.encoder or commands.recording.encode(self.device.handle), None
+        is_long = sum(data.size for data in edges.uploads.values()) >= _LONG_UPLOAD
         finished = self.device.start(encoder.finish) if is_long else encoder.finish
-        self._upload(piece.plan.program, inputs)
+        self._upload(plan.program, edges)
         self.device.queue.submit([finished()])
-        return prepared
+        return commands
 
-    def run(self, pieces: Sequence[Piece], resident: bool = False) -> dict[str, Any]:
-        """Outputs of several pieces are joined along their first axis. `resident` leaves them on the device."""
+    def run(self, pieces: Sequence[Piece], kept: Kept = NONE_KEPT) -> dict[str, Any]:
+        """Outputs of several pieces are joined along their first axis, so only those of a single one can be kept."""
         device, waiting = self.device, None
         try:
             with device.exclusive, gpu_faults():
-                submitted = [self._submit(piece, index, resident) for index, piece in enumerate(pieces)]
-                plans = [piece.plan for piece in pieces]
+                plans, submitted = [piece.plan for piece in pieces], []
+                for index, piece in enumerate(pieces):
+                    edges = self._edges(piece, kept if len(pieces) == 1 else {})
+                    submitted.append(self._submit(piece.plan, index, edges))
                 if self._strays:
-                    kernels = [dispatch.kernel for dispatch in plans[0].program.dispatches]
-                    assert_no_strays(device.queue, self._strays, kernels)
-                results = self._keep(plans[0]) if resident else self._allocate_results(plans)
-                # The next run is encoded while the GPU works on this one.
-                for prepared in submitted:
-                    prepared.encoder = prepared.recording.encode(device.handle)
+                    assert_no_strays(device.queue, self._strays, [d.kernel.spec.template for d in plans[0].dispatches])
+                results = {name: _allocate_result(name, plans) for name in submitted[0].regions}
+                for commands in submitted:  # the next run is encoded while the GPU works on this one
+                    if commands.will_recur:
+                        commands.encoder = commands.recording.encode(device.handle)
                 done = dict.fromkeys(results, 0)
-                for plan, prepared in zip(plans, submitted):
-                    if plan.program.status or not resident:
-                        waiting = prepared.recording.readback.map_async(wgpu.MapMode.READ)
+                for plan, commands in zip(plans, submitted):
+                    if plan.program.has_status or results:
+                        waiting = commands.readback.map_async(wgpu.MapMode.READ)
                         waiting.sync_wait()
-                        self._collect(plan, prepared.recording, results, done)
-                return results
+                        self._collect(plan, commands, results, done)
+                return results | edges.kept
         except Declined:
             raise
         except BaseException:
@@ -237,33 +246,22 @@ class Runner:
             self.trim()
             raise
 
-    def _keep(self, plan: Plan) -> dict[str, Any]:
-        return {
-            name: GpuArray.copy_of(
-                self.device, self._memory(plan.program, output.buffer), output.dtype, plan.output_shapes[name]
-            )
-            for name, output in plan.program.outputs.items()
-        }
-
-    @staticmethod
-    def _allocate_results(plans: list[Plan]) -> dict[str, Any]:
-        results = {}
-        for name, output in plans[0].program.outputs.items():
-            shape = plans[0].output_shapes[name]
-            if len(plans) > 1:
-                shape = (sum(plan.output_shapes[name][0] for plan in plans), *shape[1:])
-            results[name] = np.empty(shape, output.dtype.numpy())
-        return results
-
-    def _collect(self, plan: Plan, recording: Recording, results: dict[str, Any], done: dict[str, int]) -> None:
-        data = np.frombuffer(recording.readback.read_mapped(copy=False), np.uint8)
-        gave_up = plan.program.status and data[0]
-        regions = zip(plan.program.outputs.items(), recording.offsets, recording.extents.output_bytes)
-        for (name, output), offset, size in regions:
+    def _collect(self, plan: Plan, commands: _Commands, results: dict[str, Any], done: dict[str, int]) -> None:
+        data = np.frombuffer(commands.readback.read_mapped(copy=False), np.uint8)
+        gave_up = plan.program.has_status and data[0]
+        for name, region in commands.regions.items():
             count = prod(plan.output_shapes[name])
-            values = dtypes.from_storage(data[offset : offset + size], output.dtype, count)
+            values = dtypes.from_storage(data[region], plan.program.outputs[name].dtype, count)
             self.device.copy(results[name].reshape(-1)[done[name] : done[name] + count], values)
             done[name] += count
-        recording.readback.unmap()
+        commands.readback.unmap()
         if gave_up:
-            raise Declined("an index is out of range, or an int64 result does not fit the 32-bit integers of WGSL")
+            reason = "an index is out of range, or an int64 result does not fit the 32-bit integers of WGSL"
+            raise Declined(reason, Cause.INT64)
+
+
+def _allocate_result(name: str, plans: list[Plan]) -> np.ndarray:
+    shape = plans[0].output_shapes[name]
+    if len(plans) > 1:
+        shape = (sum(plan.output_shapes[name][0] for plan in plans), *shape[1:])
+    return np.empty(shape, plans[0].program.outputs[name].dtype.numpy())

@@ -8,7 +8,7 @@ import wgpu
 
 from .commands import grid
 from .device import READBACK, Device, gpu_faults
-from .runner import Loaded, Piece, Runner
+from .runner import Piece, Runner, Staged
 
 _PASSES_PER_QUERY_SET = 2048  # WebGPU allows 4096 queries in a set
 _TICK_SECONDS = 0.008  # of work, beside which a round trip is short
@@ -17,17 +17,17 @@ _STEADY_SECONDS = 0.4  # with no gain
 
 
 def _record(
-    encoder: wgpu.GPUCommandEncoder, loaded: Loaded, piece: Piece, index: int, repeats: int, **how: object
+    encoder: wgpu.GPUCommandEncoder, staged: Staged, piece: Piece, index: int, repeats: int, **how: object
 ) -> None:
     compute = encoder.begin_compute_pass(**how)  # type: ignore[arg-type]
-    compute.set_pipeline(loaded.pipelines[index].handle)
-    compute.set_bind_group(0, loaded.groups[index])
+    compute.set_pipeline(staged.pipelines[index].handle)
+    compute.set_bind_group(0, staged.groups[index])
     for _ in range(repeats):
         compute.dispatch_workgroups(*grid(piece.plan.workgroups[index]))
     compute.end()
 
 
-def _ticks(device: Device, loaded: Loaded, piece: Piece, indices: range, repeats: int) -> tuple[np.ndarray, float]:
+def _ticks(device: Device, staged: Staged, piece: Piece, indices: range, repeats: int) -> tuple[np.ndarray, float]:
     """The ticks of each dispatch with its repeats, and the seconds of them all by the host's clock."""
     queries = device.handle.create_query_set(type="timestamp", count=2 * len(indices))
     resolved = device.buffer(16 * len(indices), wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
@@ -35,7 +35,7 @@ def _ticks(device: Device, loaded: Loaded, piece: Piece, indices: range, repeats
     encoder = device.handle.create_command_encoder()
     for position, index in enumerate(indices):
         writes = {"beginning_of_pass_write_index": 2 * position, "end_of_pass_write_index": 2 * position + 1}
-        _record(encoder, loaded, piece, index, repeats, timestamp_writes={"query_set": queries, **writes})
+        _record(encoder, staged, piece, index, repeats, timestamp_writes={"query_set": queries, **writes})
     encoder.resolve_query_set(queries, 0, 2 * len(indices), resolved, 0)
     encoder.copy_buffer_to_buffer(resolved, 0, readback, 0, resolved.size)
     commands, start = encoder.finish(), time.perf_counter()
@@ -45,9 +45,9 @@ def _ticks(device: Device, loaded: Loaded, piece: Piece, indices: range, repeats
     return (stamps[1::2] - stamps[::2]).clip(0), seconds
 
 
-def _by_host_clock(device: Device, loaded: Loaded, piece: Piece, index: int, repeats: int) -> float:
+def _by_host_clock(device: Device, staged: Staged, piece: Piece, index: int, repeats: int) -> float:
     encoder = device.handle.create_command_encoder()
-    _record(encoder, loaded, piece, index, repeats)
+    _record(encoder, staged, piece, index, repeats)
     commands = encoder.finish()
     start = time.perf_counter()
     device.queue.submit([commands])
@@ -55,12 +55,12 @@ def _by_host_clock(device: Device, loaded: Loaded, piece: Piece, index: int, rep
     return (time.perf_counter() - start) / repeats
 
 
-def _sample(device: Device, loaded: Loaded, piece: Piece, tick: float | None, repeats: int) -> list[float]:
+def _sample(device: Device, staged: Staged, piece: Piece, tick: float | None, repeats: int) -> list[float]:
     indices = range(len(piece.plan.workgroups))
     if tick is None:
-        return [_by_host_clock(device, loaded, piece, index, repeats) for index in indices]
+        return [_by_host_clock(device, staged, piece, index, repeats) for index in indices]
     sets = (indices[start : start + _PASSES_PER_QUERY_SET] for start in indices[::_PASSES_PER_QUERY_SET])
-    return [float(n) * tick / repeats for part in sets for n in _ticks(device, loaded, piece, part, repeats)[0]]
+    return [float(n) * tick / repeats for part in sets for n in _ticks(device, staged, piece, part, repeats)[0]]
 
 
 def measure_tick(runner: Runner, piece: Piece) -> float | None:
@@ -70,10 +70,10 @@ def measure_tick(runner: Runner, piece: Piece) -> float | None:
     """
     device = runner.device
     with device.exclusive, gpu_faults():
-        loaded = runner.stage(piece)
+        staged = runner.stage(piece)
         device.wait()
-        once = min(_by_host_clock(device, loaded, piece, 0, 1) for _ in range(2))
-        samples = [_ticks(device, loaded, piece, range(1), math.ceil(_TICK_SECONDS / once)) for _ in range(3)]
+        once = min(_by_host_clock(device, staged, piece, 0, 1) for _ in range(2))
+        samples = [_ticks(device, staged, piece, range(1), math.ceil(_TICK_SECONDS / once)) for _ in range(3)]
     # The host's time includes the way there and back, so the least quotient is the best.
     tick = min(seconds / ticks[0] if ticks[0] else math.inf for ticks, seconds in samples)
     if not 1e-10 < tick < 1e-6:
@@ -90,9 +90,9 @@ def time_dispatches(runner: Runner, piece: Piece, tick: float | None, samples: i
     seconds = np.zeros((samples, len(piece.plan.workgroups)))
     with device.exclusive, gpu_faults():
         for sample in seconds:
-            loaded = runner.stage(piece)
+            staged = runner.stage(piece)
             device.wait()
-            sample[:] = _sample(device, loaded, piece, tick, 1)
+            sample[:] = _sample(device, staged, piece, tick, 1)
     return seconds
 
 
@@ -100,13 +100,13 @@ def time_sustained(runner: Runner, piece: Piece, tick: float | None) -> np.ndarr
     """The best seconds of each dispatch under steady load. An idle GPU lowers its clock, and is slow to raise it."""
     device = runner.device
     with device.exclusive, gpu_faults():
-        loaded = runner.stage(piece)
+        staged = runner.stage(piece)
         device.wait()
-        best = np.array(_sample(device, loaded, piece, tick, 1))
+        best = np.array(_sample(device, staged, piece, tick, 1))
         repeats = int(np.clip(_BURST_SECONDS / max(best.sum(), 1e-6), 1, 1000))
         end = time.perf_counter() + _STEADY_SECONDS
         while time.perf_counter() < end:
-            sample = _sample(device, loaded, piece, tick, repeats)
+            sample = _sample(device, staged, piece, tick, repeats)
             if sum(sample) < 0.97 * best.sum():
                 end = time.perf_counter() + _STEADY_SECONDS
             best = np.minimum(best, sample)

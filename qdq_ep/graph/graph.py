@@ -1,16 +1,16 @@
 """A loaded model with what partitioning asks of it: order, readers, types and constants."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, LiftSubgraphInitializersToMainGraphPass
 
 from ..errors import ClosedError, ModelError, QdqError, one_line
 from .load import Loaded, ModelSource, read
+from .passes.flattening import flatten
 from .scales import misfit
 from .tensors import drop_tensors
 from .types import DOMAINS, infer_types
@@ -19,17 +19,8 @@ from .weights import LARGE, Weight
 # Runs nodes literally on the CPU: (nodes, values of their inputs, values wanted) -> their arrays.
 Evaluate = Callable[[Sequence[ir.Node], Mapping[ir.Value, Any], Sequence[ir.Value]], list[Any]]
 
-_CALLER = "qdq_ep.caller"
 _FOLDED_BYTES = 32 << 20  # of results that are kept; beyond this, they would be a second copy of the weights
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-
-
-class GivenNode(NamedTuple):
-    """A node of the model as given, with the nodes that it became: several, for a call of a local function."""
-
-    name: str
-    op_type: str
-    nodes: list[ir.Node]
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
@@ -41,17 +32,17 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
-def producers(value: ir.Value | None, through: Collection[str]) -> list[ir.Node]:
-    """Its producer, and on up the first inputs for as long as the ops are among `through`."""
+def producers(value: ir.Value | None, through: Callable[[ir.Node], bool]) -> list[ir.Node]:
+    """Its producer, and on up the first inputs for as long as `through` accepts the nodes."""
     path = []
     while node := value.producer() if value else None:
         path.append(node)
-        value = node.inputs[0] if is_op(node, *through) else None
+        value = node.inputs[0] if through(node) else None
     return path
 
 
-def dequantizer(value: ir.Value | None, through: Collection[str]) -> ir.Node | None:
-    """The DequantizeLinear whose result reaches it through those ops alone."""
+def dequantizer(value: ir.Value | None, through: Callable[[ir.Node], bool]) -> ir.Node | None:
+    """The DequantizeLinear whose result reaches it through such nodes alone."""
     return next((node for node in producers(value, through) if is_op(node, "DequantizeLinear")), None)
 
 
@@ -97,12 +88,20 @@ def _computed_when_read(evaluate: Evaluate, node: ir.Node, value: ir.Value) -> i
 
 
 class Graph:
-    def __init__(self, source: ModelSource | Loaded, overridden: Collection[str] = ()) -> None:
-        """An initializer that is also an input is a constant, unless it is named in `overridden`."""
-        self.label, self.model, self.declared, self.files = source if isinstance(source, Loaded) else read(source)
+    def __init__(
+        self,
+        source: ModelSource | Loaded,
+        overridden: Collection[str] = (),
+        conditions: Mapping[int, bool] | None = None,
+    ) -> None:
+        """An initializer that is also an input is a constant, unless it is named in `overridden`.
+
+        `conditions` has the values of some Ifs, by their number in `if_numbers`.
+        """
+        loaded = source if isinstance(source, Loaded) else read(source)
+        self.label, self.model, self.declared, self.files, _ = loaded
         graph = self.model.graph
-        self.given = self._inline_functions()
-        self._lift_weights()
+        self.given, self.if_numbers = flatten(self.model, self.label, conditions or {})
         self.names = {node: given.name for given in self.given for node in given.nodes}
         for node, name in self.names.items():
             node.name = node.name or name  # for onnxruntime's errors and profiles
@@ -130,6 +129,7 @@ class Graph:
         for node in self.nodes:
             if is_op(node, "Constant"):
                 value = node.outputs[0]
+                value.shape = None  # a merged decoder states the shape that its other branch gives
                 tensor = value.const_value = ir.convenience.get_const_tensor(value, propagate_shape_type=True)
                 assert tensor is not None
                 self._constants[value] = tensor
@@ -137,7 +137,7 @@ class Graph:
         for value, stored in list(self._constants.items()):  # so that a damaged one is found now
             if value in self.users and not isinstance(stored, Weight):
                 self.constant(value)
-        self.invalid = infer_types(self.model, self.reads)
+        self.invalid = infer_types(self.model, self.reads, loaded.options)
         for node in self.nodes:
             if is_op(node, "QuantizeLinear", "DequantizeLinear") and (fault := misfit(node)):
                 raise ModelError(f"{self.label}: node {self.names[node]!r}: {fault}")
@@ -145,27 +145,6 @@ class Graph:
     @property
     def opset(self) -> int:
         return self.model.opset_imports.get("", 0)
-
-    def _inline_functions(self) -> list[GivenNode]:
-        graph = self.model.graph
-        given = [GivenNode(node.name or f"{node.op_type}#{i}", node.op_type, []) for i, node in enumerate(graph)]
-        position = {node: index for index, node in enumerate(graph)}
-        if self.model.functions:
-            for node, index in position.items():
-                node.metadata_props[_CALLER] = str(index)
-            try:
-                InlinePass()(self.model)
-            except (ir.passes.PassError, ir.passes.InvariantError, ValueError) as error:
-                raise ModelError(f"{self.label}: its functions cannot be inlined: {one_line(error)}") from error
-        for node in graph:
-            given[position[node] if node in position else int(node.metadata_props[_CALLER])].nodes.append(node)
-        return given
-
-    def _lift_weights(self) -> None:
-        """A subgraph is handed to onnxruntime in one message, which has no room for large tensors."""
-        inner = (value.const_value for body in self.model.graph.subgraphs() for value in body.initializers.values())
-        if any(tensor is not None and tensor.nbytes >= LARGE for tensor in inner):
-            LiftSubgraphInitializersToMainGraphPass()(self.model)
 
     def _sorted_reads(self) -> dict[ir.Node, list[ir.Value]]:
         graph = self.model.graph
@@ -226,6 +205,15 @@ class Graph:
         """Whether it dequantizes a constant."""
         return node is not None and is_op(node, "DequantizeLinear") and all(map(self.is_constant, self.reads[node]))
 
+    def is_tied(self, node: ir.Node) -> bool:
+        """Whether it transposes a weight that others read as it is, such as an embedding that gives the logits too."""
+        weight = node.inputs[0] if is_op(node, "Transpose") else None
+        return bool(weight and self.is_large(weight) and self.users[weight][1:] and _fixed_bytes(node.outputs[0]))
+
+    def weight_bytes(self, nodes: Iterable[ir.Node]) -> int:
+        read = {value for node in nodes for value in self.reads[node]}
+        return sum(stored.nbytes for value in read if (stored := self.stored(value)) is not None)
+
     def is_pure(self, node: ir.Node) -> bool:
         """Whether it gives tensors that follow from its inputs alone, so that it can be evaluated ahead of a run."""
         if subgraphs(node) or node.op_type.startswith(_RANDOM) or node in self.invalid or not is_op(node, node.op_type):
@@ -252,7 +240,7 @@ class Graph:
             if not self.is_pure(node) or (is_weight and (keep_weights or sum(sizes) > room)):
                 continue
             self.folded.add(node)
-            if sum(sizes) <= room or min(sizes, default=0) < LARGE:
+            if not (keep_weights and self.is_tied(node)) and (sum(sizes) <= room or min(sizes, default=0) < LARGE):
                 room -= sum(sizes)
                 pending |= dict.fromkeys(results, node)
                 continue

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
@@ -36,6 +37,11 @@ class Loaded(NamedTuple):
     model: ir.Model
     declared: Declared
     files: list[Path]  # all that it was read from
+    options: onnxruntime.SessionOptions | None = None  # the caller's, which may bring ops of their own
+
+    def copy(self) -> "Loaded":
+        """A graph edits its model. The copies share their tensors."""
+        return self._replace(model=self.model.clone())
 
 
 def read(

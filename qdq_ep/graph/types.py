@@ -1,30 +1,21 @@
-"""Types and shapes of every value, inferred node by node so that onnxruntime's own ops do not stop the inference."""
+"""Types and shapes of every value, node by node: from onnx's inference, or else from onnxruntime's."""
 
 import functools
 from collections.abc import Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
+import onnxruntime
 
 from ..errors import one_line
+from ..ort.opening import make_model
+from ..ort.types import output_types
 from .declared import has_map
 
-DOMAINS = ("", "com.microsoft", "com.ms.internal.nhwc")  # those whose ops we know by name
+_CHANNELS_LAST = "com.ms.internal.nhwc"
+DOMAINS = ("", "com.microsoft", _CHANNELS_LAST)  # those whose ops we know by name
 
 _SMALL_CONSTANT = 64  # elements; enough for a shape or a list of axes
-
-# onnx has no schema for these. Each result has the type of the given input, or else the default.
-_CONTRIB_RESULTS = {
-    "QuantizeLinear": (2, ir.DataType.UINT8),
-    "QGemm": (8, ir.DataType.FLOAT),
-    **dict.fromkeys(["DequantizeLinear", "QLinearConcat", "QLinearWhere"], (1, None)),
-    **dict.fromkeys(["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "GatherBlockQuantized"], (2, None)),
-    **dict.fromkeys(
-        """QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearAveragePool
-    MatMulNBits QLinearGlobalAveragePool Gelu FastGelu BiasGelu QuickGelu BatchNormalization""".split(),
-        (0, None),
-    ),
-}
 
 
 @functools.cache
@@ -36,7 +27,35 @@ def _type_proto(value: ir.Value) -> onnx.TypeProto:
     return ir.serde.serialize_value(value).type
 
 
-def infer_types(model: ir.Model, reads: Mapping[ir.Node, Sequence[ir.Value]]) -> dict[ir.Node, str]:
+def _described(name: str, value: ir.Value) -> onnx.ValueInfoProto:
+    """Some ops check the shapes of their weights. Of other shapes only the rank is sure."""
+    shape = value.shape
+    if shape is not None and value.const_value is None:
+        shape = ir.Shape([None] * len(shape))
+    return ir.serde.serialize_value(ir.Value(name=name, type=value.type, shape=shape))
+
+
+def _ask_onnxruntime(
+    node: ir.Node, opsets: Mapping[str, int], options: onnxruntime.SessionOptions | None
+) -> Sequence[ir.DataType | None]:
+    """The types of the results of an op that onnx does not know."""
+    if node.domain == _CHANNELS_LAST:  # onnxruntime has these only for its GPU providers
+        return [value.dtype if value else None for value in node.inputs[:1]]
+    # With its own names gone, a node is equal to its twins in other layers, and they share one answer.
+    inputs = [f"x{index}" if value else "" for index, value in enumerate(node.inputs)]
+    outputs = [f"y{index}" if value.name else "" for index, value in enumerate(node.outputs)]
+    bare = onnx.helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+    bare.attribute.extend(ir.serde.serialize_node(node).attribute)
+    typed = [_described(name, value) for name, value in zip(inputs, node.inputs) if value]
+    graph = onnx.helper.make_graph([bare], "types", typed, [onnx.ValueInfoProto(name=name) for name in outputs if name])
+    model = make_model(graph, {"": 15, **opsets}).SerializeToString()
+    found = output_types(model, None if node.domain in DOMAINS else options)
+    return [found.get(name) for name in outputs]
+
+
+def infer_types(
+    model: ir.Model, reads: Mapping[ir.Node, Sequence[ir.Value]], options: onnxruntime.SessionOptions | None
+) -> dict[ir.Node, str]:
     """Set what can be inferred, and return the nodes that break their schema, with the cause.
 
     Shapes that the file states for intermediate values are dropped: edits to a model often leave them stale.
@@ -75,9 +94,8 @@ def infer_types(model: ir.Model, reads: Mapping[ir.Node, Sequence[ir.Value]]) ->
                 continue
             if proto and (found := ir.serde.deserialize_type_proto_for_type(proto)) and found.dtype:
                 value.type, value.shape, types[value] = found, ir.serde.deserialize_type_proto_for_shape(proto), proto
-        if node.domain and node.domain in DOMAINS and node.op_type in _CONTRIB_RESULTS:
-            index, default = _CONTRIB_RESULTS[node.op_type]
-            like = node.inputs[index] if index < len(node.inputs) else None
-            if dtype := like.dtype if like else default:
-                node.outputs[0].dtype = dtype
+        if not definition and all(value.type for value in values):
+            for value, dtype in zip(node.outputs, _ask_onnxruntime(node, model.opset_imports, options)):
+                if value.name and dtype:
+                    value.type = ir.TensorType(dtype)
     return invalid

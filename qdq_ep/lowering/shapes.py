@@ -9,20 +9,7 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..compiler.dims import Dim, Size, product
-from ..graph.graph import Graph, is_op
 from ..ops.movement import has_symbols, sizes, slice_bounds
-
-
-def shape_nodes(graph: Graph, nodes: Sequence[ir.Node]) -> set[ir.Node]:
-    """Those whose results follow from shapes and constants alone."""
-    found: set[ir.Node] = set()
-    for node in nodes:
-        reads = [value for value in graph.reads[node] if not graph.is_constant(value)]
-        is_derived = reads and all(value.producer() in found for value in reads)
-        is_plain = not node.domain and all(value.name for value in node.outputs)
-        if (is_op(node, "Shape", "Size") or is_derived) and is_plain and graph.is_pure(node):
-            found.add(node)
-    return found
 
 
 def _axes(listed: np.ndarray | None, axes: Sequence[int] | None) -> tuple[int, ...] | None:

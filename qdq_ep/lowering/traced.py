@@ -1,6 +1,6 @@
-"""What a trace of an island leaves: its program, and when that applies."""
+"""What a trace of an island leaves: its program or its refusal, and the inputs for which that holds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,43 +9,70 @@ import onnx_ir as ir
 
 from ..compiler.dims import Dim, Shape, quotient, same
 from ..compiler.program import Plan, Program
-from ..graph.graph import Graph
+from ..errors import Reason
 from ..graph.partition import Island
+from ..graph.passes.steps import Step
 
 
 @dataclass
-class Traced:
-    """A program, with what must hold of the inputs for it to apply."""
+class Premises:
+    """What a trace took from the inputs."""
 
-    program: Program
-    shapes: dict[str, Shape]  # of the inputs
-    pinned: dict[str, np.ndarray]
-    host_outputs: dict[str, np.ndarray]
-    stored: set[ir.Value]  # the values that lie in memory between kernels
-    taken_apart: set[ir.Value]  # those that kernels read as codes, or pack ahead as parts of constants
-    static: dict[ir.Value, list[int | None]]  # the sizes of each tensor that were baked in
-    on_host: set[ir.Node]
-    batched: frozenset[str]  # the inputs to cut if the batch can run in pieces; else empty
-    oversize: bool
+    shapes: dict[str, Shape]
+    fed_sizes: list[str]  # the inputs whose elements are symbols
+    pinned: dict[str, np.ndarray]  # those whose very values shaped it
 
-    def plan(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan | None:
+    def values_hold(self, inputs: Mapping[str, Any]) -> bool:
+        return all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in self.pinned.items())
+
+    def free_sizes(self, inputs: Mapping[str, Any]) -> list[int] | None:
+        """None where these inputs are of another form."""
         free: dict[int, int] = {}
         for name, expected in self.shapes.items():
-            if len(shapes[name]) != len(expected):
+            if len(inputs[name].shape) != len(expected):
                 return None
-            for size, traced in zip(shapes[name], expected):
+            for size, traced in zip(inputs[name].shape, expected):
                 if not isinstance(traced, Dim):
                     if size != traced:
                         return None
                 elif not size or free.setdefault(id(traced), size) != size:
                     return None
-        return self.program.plan(list(free.values()))
-
-    def holds_for(self, inputs: Mapping[str, Any]) -> bool:
-        return all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in self.pinned.items())
+        fed = [number for name in self.fed_sizes for number in np.asarray(inputs[name]).ravel().tolist()]
+        return [*free.values(), *fed] if self.values_hold(inputs) else None
 
 
-def batched_inputs(graph: Graph, island: Island, shapes: Mapping[ir.Value, Shape]) -> frozenset[str]:
+@dataclass
+class Refused:
+    premises: Premises
+    guards: Callable[..., Sequence[int] | None]  # of the free sizes; None where one fails
+    reason: Reason
+
+
+@dataclass
+class Traced:
+    premises: Premises
+    program: Program
+    host_outputs: dict[ir.Value, np.ndarray]  # they may hold symbols
+    stored: set[ir.Value]  # the values that lie in memory between kernels
+    taken_apart: set[ir.Value]  # those that kernels read as codes, or pack ahead as parts of constants
+    static: dict[str | None, list[int | None]]  # the sizes of each tensor that were baked in
+    on_host: set[ir.Node]
+    batched: frozenset[str]  # the inputs to cut if the batch can run in pieces; else empty
+    oversize: bool
+
+    def host_results(self, plan: Plan) -> dict[str, np.ndarray]:
+        return {str(value.name): concrete(value, array, plan.size) for value, array in self.host_outputs.items()}
+
+
+def concrete(value: ir.Value, array: np.ndarray, number: Callable[[Any], int]) -> np.ndarray:
+    """A new array, with a number for each symbol."""
+    if array.dtype != object or value.dtype in (None, ir.DataType.STRING):
+        return array.copy()
+    assert value.dtype
+    return np.array([*map(number, array.flat)], value.dtype.numpy()).reshape(array.shape)
+
+
+def batched_inputs(island: Island, steps: Sequence[Step], shapes: Mapping[ir.Value, Shape]) -> frozenset[str]:
     """The batch can run in pieces if every value that depends on it keeps it as its outermost axis, and only there."""
     leading = (shapes[value][0] for value in island.inputs if shapes[value])
     batch = next((size for size in leading if isinstance(size, Dim)), None)
@@ -53,11 +80,11 @@ def batched_inputs(graph: Graph, island: Island, shapes: Mapping[ir.Value, Shape
         return frozenset()
     roots = batch.symbols.roots
     batched: set[ir.Value] = set()
+    producers = {value: step for step in steps for value in step.outputs}
     for value, shape in shapes.items():
         rows = quotient(shape[0], batch) if shape else None
         others = shape if rows is None else (rows, *shape[1:])
-        producer = None if value in island.inputs else value.producer()
-        loses_batch = rows is None and producer and batched.intersection(graph.reads[producer])
+        loses_batch = rows is None and value in producers and batched.intersection(producers[value].reads)
         if loses_batch or any(roots(size) & roots(batch) for size in others):
             return frozenset()
         if rows is not None:

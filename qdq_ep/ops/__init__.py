@@ -1,16 +1,7 @@
 """Lowerings, a file for each family of ops. Importing the package registers them all."""
 
-from . import conv, elementwise, matmul, movement, normalization, pool, qlinear, quantize, reduce, resize
+import importlib
+import pkgutil
 
-__all__ = [
-    "conv",
-    "elementwise",
-    "matmul",
-    "movement",
-    "normalization",
-    "pool",
-    "qlinear",
-    "quantize",
-    "reduce",
-    "resize",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

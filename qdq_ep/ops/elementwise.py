@@ -12,9 +12,11 @@ from ..compiler import layout
 from ..compiler.builder import Builder
 from ..compiler.tensor import Tensor
 from ..dtypes import BOOL, FLOAT, INT32, INT64
+from ..errors import Cause
 from ..graph.graph import Graph
+from . import bounds
 from .quantize import may_be_subnormal, narrow
-from .registry import CONTRIB, ONNX, op, require
+from .registry import CONTRIB, ONNX, Work, op, require
 
 _REALS = frozenset({FLOAT, DataType.FLOAT16})
 _INTEGERS = frozenset({INT32, INT64})
@@ -23,12 +25,19 @@ _POWERS = (0.5, 1, 2, 3, 4)
 
 # WGSL bounds the error of these, where IEEE 754 would fix their result.
 _INEXACT = {
-    "Div": "divide", "Sqrt": "square_root", "Reciprocal": "reciprocal", "Exp": "exponential", "Log": "logarithm",
-    "Sigmoid": "sigmoid", "Tanh": "hyperbolic_tangent", "Erf": "error_function", "HardSwish": "hard_swish",
-}  # fmt: skip
+    "Div": ("divide", bounds.rounded),
+    "Sqrt": ("square_root", bounds.rounded),
+    "Reciprocal": ("reciprocal", bounds.rounded),
+    "Exp": ("exponential", bounds.exponential),
+    "Log": ("logarithm", bounds.activation),
+    "Sigmoid": ("sigmoid", bounds.activation),
+    "Tanh": ("hyperbolic_tangent", bounds.activation),
+    "Erf": ("error_function", bounds.activation),
+    "HardSwish": ("hard_swish", bounds.activation),
+}
 _EXACT = {
     "Relu": "relu", "Neg": "negate", "Abs": "absolute", "Floor": "round_down", "Ceil": "round_up",
-    "Round": "round_to_even", "PRelu": "leaky_relu",
+    "PRelu": "leaky_relu",
 }  # fmt: skip
 _COMPARISONS = {
     "Equal": "equal", "Less": "less", "LessOrEqual": "less_or_equal", "Greater": "greater",
@@ -83,8 +92,11 @@ def _extreme(function: str, b: Builder, *arguments: Tensor) -> Tensor:
 
 for _name, _lower in (("Add", add), ("Sub", subtract), ("Mul", multiply)):
     op(_name, types=_REALS | _INTEGERS, fuses=True, rows_apart=True)(_lower)
-for _name, _wgsl in (_EXACT | _INEXACT).items():
-    op(_name, types=_REALS, fuses=True, rows_apart=True)(_function(_wgsl, _name in _EXACT))
+for _name, _wgsl in _EXACT.items():
+    op(_name, types=_REALS, fuses=True, rows_apart=True)(_function(_wgsl, exact=True))
+for _name, (_wgsl, _bound) in _INEXACT.items():
+    op(_name, types=_REALS, fuses=True, rows_apart=True, bound=_bound)(_function(_wgsl, exact=False))
+op("Round", types=_REALS, fuses=True, rows_apart=True, work=Work.ROUNDS)(_function("round_to_even", exact=True))
 for _name, _wgsl in _COMPARISONS.items():
     op(_name, types=_COMPARABLE, fuses=True, rows_apart=True)(functools.partial(compare, _wgsl))
 for _name, _wgsl in _LOGIC.items():
@@ -98,7 +110,7 @@ def is_nan(b: Builder, x: Tensor) -> Tensor:
     return b.apply("elementwise.test_nan", BOOL, x)
 
 
-@op("Sum", fuses=True, rows_apart=True)
+@op("Sum", fuses=True, rows_apart=True, bound=bounds.summed)
 def sum_all(b: Builder, *terms: Tensor) -> Tensor:
     return functools.reduce(functools.partial(add, b), terms)
 
@@ -123,28 +135,28 @@ def leaky_relu(b: Builder, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return call(b, "leaky_relu", x, real(alpha))
 
 
-@op("HardSigmoid", types=_REALS, fuses=True, rows_apart=True)
+@op("HardSigmoid", types=_REALS, fuses=True, rows_apart=True, bound=bounds.activation)
 def hard_sigmoid(b: Builder, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return call(b, "hard_sigmoid", x, real(alpha), real(beta), exact=False)
 
 
-@op("BiasGelu", domains=CONTRIB, types=_REALS, fuses=True, rows_apart=True)
-@op("Gelu", domains=ONNX + CONTRIB, types=_REALS, fuses=True, rows_apart=True)
+@op("BiasGelu", domains=CONTRIB, types=_REALS, fuses=True, rows_apart=True, bound=bounds.activation)
+@op("Gelu", domains=ONNX + CONTRIB, types=_REALS, fuses=True, rows_apart=True, bound=bounds.activation)
 def gelu(b: Builder, x: Tensor, bias: Tensor | None = None, *, approximate: str = "none") -> Tensor:
     return call(b, "gelu_tanh" if approximate == "tanh" else "gelu", add(b, x, bias) if bias else x, exact=False)
 
 
-@op("FastGelu", domains=CONTRIB, fuses=True, rows_apart=True)
+@op("FastGelu", domains=CONTRIB, fuses=True, rows_apart=True, bound=bounds.activation)
 def fast_gelu(b: Builder, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gelu(b, x, bias, approximate="tanh")
 
 
-@op("Swish", fuses=True, rows_apart=True)
+@op("Swish", fuses=True, rows_apart=True, bound=bounds.activation)
 def swish(b: Builder, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return multiply(b, x, call(b, "sigmoid", multiply(b, x, real(alpha)), exact=False))
 
 
-@op("QuickGelu", domains=CONTRIB, fuses=True, rows_apart=True)
+@op("QuickGelu", domains=CONTRIB, fuses=True, rows_apart=True, bound=bounds.activation)
 def quick_gelu(b: Builder, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return swish(b, x, alpha=alpha)
 
@@ -155,7 +167,7 @@ def _check_power(graph: Graph, node: ir.Node) -> None:
     require(is_simple, f"WGSL's pow is undefined below zero, so the exponent must be a constant among {_POWERS}")
 
 
-@op("Pow", check=_check_power, known={1}, fuses=True, rows_apart=True)
+@op("Pow", check=_check_power, known={1}, fuses=True, rows_apart=True, bound=bounds.rounded)
 def power(b: Builder, x: Tensor, exponent: np.ndarray) -> Tensor:
     x = b.reshape(x, (1,) * (exponent.ndim - x.rank) + x.shape)
     if exponent.item() == 0.5:
@@ -170,16 +182,13 @@ def _check_cast(graph: Graph, node: ir.Node) -> None:
     source, target = node.inputs[0].dtype, node.outputs[0].dtype  # type: ignore[union-attr]
     assert source and target
     allowed = dtypes.FLOATS | _INTEGERS | {BOOL, source} | (dtypes.BYTES if source == BOOL else set())
-    require(target in allowed, f"a Cast from {dtypes.name(source)} to {dtypes.name(target)} has no kernel")
+    require(target in allowed, f"a Cast from {dtypes.name(source)} to {dtypes.name(target)} has no kernel", Cause.TYPE)
 
 
 @op(
-    "Cast",
-    types=dtypes.FLOATS | dtypes.QUANTIZED_INTEGERS | _INTEGERS | {BOOL},
-    check=_check_cast,
-    fuses=True,
+    "Cast", types=dtypes.FLOATS | dtypes.QUANTIZED_INTEGERS | _INTEGERS | {BOOL}, check=_check_cast, fuses=True,
     rows_apart=True,
-)
+)  # fmt: skip
 def cast(b: Builder, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     dtype = DataType(to)
     if dtype == x.dtype:

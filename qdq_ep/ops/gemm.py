@@ -1,6 +1,6 @@
-"""What convolutions and matrix products share: packed 8-bit weights, the launch, and the way back to real values."""
+"""What convolutions and matrix products share: packed 8-bit weights, their spec, and the way back to real values."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,16 +8,19 @@ import numpy as np
 from onnx_ir import DataType
 
 from .. import dtypes
-from ..compiler import layout, library
+from ..compiler import layout
 from ..compiler.address import Space, locate
+from ..compiler.buffers import Constant
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
-from ..compiler.dims import Dim, Shape, Size, bucket, ceil_div, multiple_of, round_up
+from ..compiler.dims import Shape, Size, round_up
 from ..compiler.layout import QUAD
+from ..compiler.schedule.gemm import Gemm
 from ..compiler.shader import Shader
-from ..compiler.tensor import Buffer, Dequantized, Tensor, View
+from ..compiler.spec import Context
+from ..compiler.tensor import Dequantized, Tensor, View
 from ..dtypes import FLOAT, INT32
-from . import tiles
+from ..errors import Cause
 from .elementwise import multiply, real, subtract
 from .registry import require
 
@@ -55,7 +58,7 @@ def to_signed(b: Builder, values: Tensor | None, dtype: DataType) -> Tensor:
 class Weights:
     """Constant weights in the order that a kernel reads them, with what follows from them for each column."""
 
-    buffer: Buffer
+    buffer: Constant
     groups: int
     taps: int
     depth: int  # channels in each tap of a group
@@ -66,6 +69,11 @@ class Weights:
     @property
     def columns(self) -> int:
         return self.sums.size
+
+    @property
+    def quads(self) -> int:
+        """Of columns, in each group."""
+        return -(-self.columns // self.groups // QUAD)
 
     @property
     def tap_words(self) -> int:
@@ -124,7 +132,7 @@ def pack_weights(
         scale = np.broadcast_to(scale.astype(np.float32).reshape(-1), columns)
         if taps * depth * 255 * 255 >= 2**31:  # an Integer op wraps around, in onnxruntime too
             largest = max(np.abs(column - zero).sum() for column, zero in zip(codes, zeros)) * 255
-            require(largest < 2**31, "its sums could overflow int32")
+            require(largest < 2**31, "its sums could overflow int32", Cause.SUM_OVERFLOW)
     sums = (codes.sum((1, 2), np.int64) - taps * depth * zeros.astype(np.int64)).astype(np.int32)
     joined = 1 if depthwise else _groups_to_join(columns, depth, groups)
 
@@ -138,10 +146,10 @@ def pack_weights(
         return _pad(_words_by_column(rows), 2, QUAD)
 
     if depthwise:
-        buffer = Buffer(taps * round_up(columns, QUAD), by_tap)
+        buffer = Constant(taps * round_up(columns, QUAD), by_tap)
     else:
         column_bytes = round_up(taps * round_up(depth * joined, 4), STEP_BYTES)
-        buffer = Buffer(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_word)
+        buffer = Constant(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_word)
     zero_view = layout.constant(zeros) if zeros.any() else None
     return Weights(buffer, groups // joined, taps, depth * joined, scale, sums, zero_view)
 
@@ -194,69 +202,46 @@ def define_right_zero(shader: Shader, weights: Weights, shape: Shape, axis: int)
     return weights.zero is not None
 
 
-def _typical(size: Size, smallest: int) -> int:
-    """Images of 7 x 7 times a power of two come out exact."""
-    return bucket(size, smallest) * 49 // 64 if isinstance(size, Dim) else size
+@dataclass(frozen=True)
+class PackedProduct(Gemm):
+    """The bytes along `axis` of `source` times packed weights, for a result of `shape`."""
 
+    source: View
+    axis: int
+    shape: Shape
+    weights: Weights
+    zero: Tensor  # what padding reads as
 
-def launch(
-    b: Builder, shader: Shader, package: str, facts: Mapping[str, Hashable], sizes: Mapping[str, Size],
-    operations: Size, integer: bool, **context: Hashable,
-) -> None:  # fmt: skip
-    """`sizes` holds at least the batches, rows, quads and steps of lib/gemm.wgsl.jinja."""
-    batches, rows, quads, steps = (sizes[name] for name in ("batches", "rows", "quads", "steps"))
-    one_row = rows <= 1 if facts["form"] == "weight_only" else False
-    tile = tiles.choose_tile(
-        bucket(batches, 1),
-        1 if one_row else _typical(rows, 64 if package == "conv" else 256),
-        _typical(quads, 64),
-        _typical(steps, 64),
-        str(facts["form"]),
-        b.limits,
-    )
-    shader.launch(
-        library.choose(package, split=tile.split > 1, one_row=one_row, **facts),
-        batches * ceil_div(rows, tile.rows * tile.row_threads) * ceil_div(quads, tile.quads * tile.quad_threads),
-        sizes,
-        operations,
-        integer,
-        tile=tile,
-        ragged=not multiple_of(steps, tile.steps * tile.split),
-        **{"depth_major": False, "sum_columns": False, **context},
-    )
+    package, template = "matmul", "lib/packed_rows.wgsl.jinja"
+    is_integer = True
 
+    @property
+    def sizes(self) -> dict[str, Size]:
+        weights, rows = self.weights, Space.along(self.shape, self.axis).rows
+        return {"batches": weights.groups, "rows": rows, "quads": weights.quads, "steps": weights.steps}
 
-def launch_packed(
-    b: Builder, shader: Shader, package: str, form: str, source: View, axis: int, shape: Shape, weights: Weights,
-    zero: Tensor, sizes: Mapping[str, Size], **context: Hashable,
-) -> None:  # fmt: skip
-    """Multiply the bytes along `axis` of `source` by packed weights, for a result of `shape`."""
-    assert source.buffer
-    space = Space.along(shape, axis)
-    wide = is_wide(source, axis, weights)
-    shader.function("left_zero", zero, space)
-    if form in ("pointwise", "packed"):
-        start = locate(source, Space.along(source.shape, axis))
-        context["start"] = shader.position(start._replace(terms=tuple(t for t in start.terms if t.counter == "row")))
-    quads = -(-weights.columns // weights.groups // QUAD)
-    launch(
-        b,
-        shader,
-        package,
-        {"form": form, "wide": wide},
-        {"batches": weights.groups, "rows": space.rows, "quads": quads, "steps": weights.steps, **sizes},
-        2 * space.rows * weights.columns * weights.taps * weights.depth,
-        integer=True,
-        input=shader.bind(source.buffer, "vec4u" if wide else "u32"),
-        wide=wide,
-        unsigned=source.dtype == DataType.UINT8,
-        taps=weights.taps,
-        tap_words=weights.tap_words,
-        last_word_mask=2 ** (8 * (weights.depth % 4 or 4)) - 1,
-        weights=shader.bind(weights.buffer, "vec4u"),
-        sum_rows=define_right_zero(shader, weights, shape, axis),
-        **context,
-    )
+    @property
+    def operations(self) -> Size:
+        return 2 * self.sizes["rows"] * self.weights.columns * self.weights.taps * self.weights.depth
+
+    def locate_rows(self, shader: Shader) -> Context:
+        start = locate(self.source, Space.along(self.source.shape, self.axis))
+        return {"start": shader.position(start._replace(terms=tuple(t for t in start.terms if t.counter == "row")))}
+
+    def define(self, shader: Shader) -> Context:
+        assert self.source.buffer
+        weights, wide = self.weights, is_wide(self.source, self.axis, self.weights)
+        shader.function("left_zero", self.zero, Space.along(self.shape, self.axis))
+        return self.locate_rows(shader) | {
+            "input": shader.bind(self.source.buffer, "vec4u" if wide else "u32"),
+            "wide": wide,
+            "unsigned": self.source.dtype == DataType.UINT8,
+            "taps": weights.taps,
+            "tap_words": weights.tap_words,
+            "last_word_mask": 2 ** (8 * (weights.depth % 4 or 4)) - 1,
+            "weights": shader.bind(weights.buffer, "vec4u"),
+            "sum_rows": define_right_zero(shader, weights, self.shape, self.axis),
+        }
 
 
 def is_wide(source: View, axis: int, weights: Weights) -> bool:

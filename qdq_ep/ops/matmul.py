@@ -1,5 +1,7 @@
 """MatMul and Gemm: in int32 where both operands are 8-bit codes, else in float with any dequantizing inlined."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -9,19 +11,26 @@ from ..compiler import layout
 from ..compiler.address import Space
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
-from ..compiler.dims import Shape, ceil_div, multiple_of, product, same
+from ..compiler.dims import Shape, Size, ceil_div, multiple_of, product, same
 from ..compiler.layout import QUAD
 from ..compiler.rearrange import broadcast_shape
+from ..compiler.schedule import tiles
+from ..compiler.schedule.gemm import Gemm, GemmKey
+from ..compiler.schedule.tiles import Tile
 from ..compiler.shader import Shader
+from ..compiler.spec import Context
 from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, INT32
+from ..errors import Cause
 from ..graph.graph import Graph, attributes, input_at
-from . import gemm
+from . import bounds, gemm
 from .elementwise import add, multiply, real
 from .gemm import Operand, Weights
 from .movement import expand, transpose
 from .quantize import dequantize
-from .registry import CONTRIB, op, require
+from .registry import CONTRIB, Work, op, require
+
+_TIED_ELEMENTS = 1 << 16
 
 
 def _is_fixed_along(parameter: Tensor, axis: int) -> bool:
@@ -58,60 +67,75 @@ def _packed(b: Builder, right: Operand) -> Weights | None:
     is_fixed = len(shape) == 2 and all(isinstance(size, int) and size > 0 for size in shape)
     if not is_fixed or not all(b.is_constant(tensor) for tensor in (right.codes, *right.parameters)):
         return None
-    return b.remember(_pack, *map(b.known, right), shape)
+    codes, scale, zero = map(b.known, right)
+    if codes and codes.buffer in b.bound and codes.size >= _TIED_ELEMENTS:
+        return None  # an earlier kernel reads it as it is, and packing would put it on the GPU a second time
+    return b.remember(_pack, codes, scale, zero, shape)
 
 
 def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias: Tensor | None) -> Tensor:
     axis = len(shape) - 1
     source = b.store_aligned(left.codes, axis)
     zero = layout.constant(np.int32(0))  # nothing is padded
-    sums = b.anchor(
-        INT32,
-        shape,
-        axis,
-        lambda shader: gemm.launch_packed(b, shader, "matmul", "packed", source, axis, shape, weights, zero, {}),
-        bindings=2 + gemm.extra_bindings(b, weights, zero),
-    )
+    spec = gemm.PackedProduct(source, axis, shape, weights, zero)
+    sums = b.anchor(INT32, shape, axis, spec, bindings=2 + gemm.extra_bindings(b, weights, zero))
     return gemm.real_values(b, sums, axis, left, weights, bias)
 
 
-def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, ...] = ()) -> Tensor:
+@dataclass(frozen=True)
+class _ExpressionProduct(Gemm):
     """With `zeros`, the operands are signed codes and these are their zero points."""
-    batch, depth, axis = shape[:-2], left.shape[-1], len(shape) - 1
-    is_weight_only = any(isinstance(part, Dequantized) and b.is_constant(part.codes) for part in walk(right))
-    # One matrix on the right: the batch is only more rows.
-    batches, rows = (1, product(shape[:-1])) if right.rank == 2 else (product(batch), shape[-2])
-    left = expand(b, left, (*batch, *left.shape[-2:]))
-    right = right if right.rank == 2 else expand(b, right, (*batch, *right.shape[-2:]))
-    step = gemm.STEP_BYTES if zeros else QUAD
-    leader = next(part for part in walk(right) if isinstance(part, View))
 
-    def emit(shader: Shader) -> None:
-        shader.function("left", left, Space.along(left.shape, axis))
-        shader.function("right", right, Space.along(right.shape, right.rank - 1))
-        for name, zero in zip(("left_zero", "right_zero"), zeros):
-            shader.function(name, zero, Space.along(shape, axis))
-        gemm.launch(
-            b,
-            shader,
-            "matmul",
-            {"form": "integer" if zeros else "weight_only" if is_weight_only else "float"},
-            {
-                "batches": batches,
-                "rows": rows,
-                "quads": ceil_div(shape[-1], QUAD),
-                "steps": ceil_div(depth, step),
-                "depth": depth,
-            },
-            2 * product(shape) * depth,
-            integer=bool(zeros),
-            sum_rows=bool(zeros),
-            sum_columns=bool(zeros),
-            ragged_depth=not multiple_of(depth, step),
-            depth_major=leader.rank > 1 and same(leader.strides[-2], 1),
-        )
+    left: Tensor
+    right: Tensor
+    shape: Shape
+    zeros: tuple[Tensor, ...]
 
-    return b.anchor(INT32 if zeros else FLOAT, shape, axis, emit, bindings=b.bindings(left, right, *zeros))
+    package, template = "matmul", "matmul/expressions.wgsl.jinja"
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(self.zeros)
+
+    @property
+    def _step(self) -> int:
+        return gemm.STEP_BYTES if self.zeros else QUAD
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        *batch, rows, columns = self.shape
+        # One matrix on the right: the batch is only more rows.
+        batches, rows = (1, product(batch) * rows) if self.right.rank == 2 else (product(batch), rows)
+        depth = self.left.shape[-1]
+        counts = {"quads": ceil_div(columns, QUAD), "steps": ceil_div(depth, self._step)}
+        return {"batches": batches, "rows": rows, "depth": depth, **counts}
+
+    @property
+    def operations(self) -> Size:
+        return 2 * product(self.shape) * self.left.shape[-1]
+
+    def define(self, shader: Shader) -> Context:
+        for name, operand in (("left", self.left), ("right", self.right)):
+            shader.function(name, operand, Space.along(operand.shape, operand.rank - 1))
+        for name, zero in zip(("left_zero", "right_zero"), self.zeros):
+            shader.function(name, zero, Space.along(self.shape, len(self.shape) - 1))
+        leader = next(part for part in walk(self.right) if isinstance(part, View))
+        return {
+            "sum_rows": self.is_integer,
+            "sum_columns": self.is_integer,
+            "ragged_depth": not multiple_of(self.left.shape[-1], self._step),
+            "depth_major": leader.rank > 1 and same(leader.strides[-2], 1),
+        }
+
+    def tile(self, key: GemmKey) -> Tile:
+        return tiles.for_expressions(*key)
+
+
+def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, ...] = ()) -> Tensor:
+    left = expand(b, left, (*shape[:-2], *left.shape[-2:]))
+    right = right if right.rank == 2 else expand(b, right, (*shape[:-2], *right.shape[-2:]))
+    spec = _ExpressionProduct(left, right, shape, zeros)
+    return b.anchor(INT32 if zeros else FLOAT, shape, len(shape) - 1, spec, bindings=b.bindings(left, right, *zeros))
 
 
 def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = None) -> Tensor | None:
@@ -164,12 +188,12 @@ def without_added_axes(b: Builder, result: Tensor, left: Tensor, right: Tensor) 
     return b.reshape(result, (*batch, *[rows] * (left.rank > 1), *[columns] * (right.rank > 1)))
 
 
-@op("MatMul", rows_apart=True)
+@op("MatMul", rows_apart=True, work=Work.MULTIPLIES, bound=bounds.summed)
 def matmul(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return without_added_axes(b, _product(b, *as_matrices(b, left, right), bias), left, right)
 
 
-@op("Gemm", rows_apart=True)
+@op("Gemm", rows_apart=True, work=Work.MULTIPLIES, bound=bounds.summed)
 def general_matmul(
     b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0,
     transA: int = 0, transB: int = 0,
@@ -189,7 +213,11 @@ def general_matmul(
 def _check_n_bits(graph: Graph, node: ir.Node) -> None:
     require(attributes(node).get("bits", 4) in (2, 4, 8), "its weights do not have 2, 4 or 8 bits")
     require(input_at(node, 4) is None, "its weights are reordered by g_idx")
-    require(all(v is None or graph.is_constant(v) for v in node.inputs[1:4]), "its weights are not constant")
+    require(
+        all(v is None or graph.is_constant(v) for v in node.inputs[1:4]),
+        "its weights are not constant",
+        Cause.NOT_CONSTANT,
+    )
     zero = input_at(node, 3)
     require(zero is None or zero.dtype == DataType.UINT8, "its zero points are floats")
 
@@ -213,7 +241,10 @@ def _blocked_matrix(packed: Known, scales: Known, zeros: Known | None, K: int, N
     return [unpacked(packed, K), scale, unpacked(zeros, blocks) if zeros else middle]
 
 
-@op("MatMulNBits", domains=CONTRIB, check=_check_n_bits, quantized=True, rows_apart=True)
+@op(
+    "MatMulNBits", domains=CONTRIB, check=_check_n_bits, quantized=True, rows_apart=True,
+    work=Work.DEQUANTIZES | Work.MULTIPLIES, bound=bounds.summed_unseen,
+)  # fmt: skip
 def matmul_n_bits(
     b: Builder, left: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, order: None = None,
     bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,

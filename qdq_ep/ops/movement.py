@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +18,7 @@ from ..compiler.tensor import Joined, Tensor, View, is_inlinable
 from ..dtypes import INT32, INT64, STORABLE
 from ..graph.graph import Graph, attributes
 from .elementwise import compare, where
-from .registry import normalize_axis, op, require
+from .registry import Aliasing, normalize_axis, op, require
 
 # The scale-only type has no encoding in kernels, so it cannot be written back.
 MOVABLE = STORABLE - {ir.DataType.FLOAT8E8M0}
@@ -32,12 +33,12 @@ def _with(shape: Shape, axis: int, *replacement: Size) -> Shape:
     return (*shape[:axis], *replacement, *shape[axis + 1 :])
 
 
-@op("Identity", types=MOVABLE, rows_apart=True)
+@op("Identity", types=MOVABLE, rows_apart=True, aliasing=Aliasing.REARRANGES)
 def identity(b: Builder, x: Tensor) -> Tensor:
     return x
 
 
-@op("Reshape", types=MOVABLE, known={1}, rows_apart=True, sizing={1})
+@op("Reshape", types=MOVABLE, known={1}, rows_apart=True, sizing={1}, aliasing=Aliasing.REARRANGES)
 def reshape(b: Builder, x: Tensor, target: np.ndarray, *, allowzero: int = 0) -> Tensor:
     shape = sizes(target)
     for axis, size in enumerate(shape):
@@ -53,13 +54,13 @@ def reshape(b: Builder, x: Tensor, target: np.ndarray, *, allowzero: int = 0) ->
     return b.reshape(x, tuple(shape))
 
 
-@op("Flatten", types=MOVABLE, rows_apart=True)
+@op("Flatten", types=MOVABLE, rows_apart=True, aliasing=Aliasing.REARRANGES)
 def flatten(b: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
     require(-x.rank <= axis <= x.rank, f"axis {axis} is outside rank {x.rank}")
     return b.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-@op("Squeeze", types=MOVABLE, known={1}, rows_apart=True)
+@op("Squeeze", types=MOVABLE, known={1}, rows_apart=True, aliasing=Aliasing.REARRANGES)
 def squeeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     chosen = {normalize_axis(axis, x.rank) for axis in sizes(axes if listed is None else listed)}
     chosen = chosen or {axis for axis, size in enumerate(x.shape) if size == 1}
@@ -67,7 +68,7 @@ def squeeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Se
     return b.reshape(x, tuple(size for axis, size in enumerate(x.shape) if axis not in chosen))
 
 
-@op("Unsqueeze", types=MOVABLE, known={1}, rows_apart=True)
+@op("Unsqueeze", types=MOVABLE, known={1}, rows_apart=True, aliasing=Aliasing.REARRANGES)
 def unsqueeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: Sequence[int] = ()) -> Tensor:
     added = sizes(axes if listed is None else listed)
     rank = x.rank + len(added)
@@ -76,7 +77,7 @@ def unsqueeze(b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axes: 
     return b.reshape(x, tuple(1 if axis in chosen else next(rest) for axis in range(rank)))
 
 
-@op("Transpose", types=MOVABLE, rows_apart=True)
+@op("Transpose", types=MOVABLE, rows_apart=True, aliasing=Aliasing.REARRANGES)
 def transpose(b: Builder, x: Tensor, *, perm: Sequence[int] = ()) -> Tensor:
     order = tuple(perm or reversed(range(x.rank)))
     require(sorted(order) == list(range(x.rank)), "perm is not a permutation of the axes")
@@ -129,7 +130,7 @@ def slice_bounds(length: Size, start: Size, end: Size, step: int) -> tuple[Size,
     return start, max(ceil_div(start - end, -step), 0)
 
 
-@op("Slice", types=MOVABLE, known={1, 2, 3, 4}, since=10, rows_apart=True)
+@op("Slice", types=MOVABLE, known={1, 2, 3, 4}, since=10, rows_apart=True, aliasing=Aliasing.SELECTS)
 def slice_op(
     b: Builder, x: Tensor, starts: np.ndarray, ends: np.ndarray, axes: np.ndarray | None = None,
     steps: np.ndarray | None = None,
@@ -143,7 +144,7 @@ def slice_op(
     return x
 
 
-@op("Split", types=MOVABLE, known={1}, rows_apart=True)
+@op("Split", types=MOVABLE, known={1}, rows_apart=True, aliasing=Aliasing.SELECTS)
 def split_op(
     b: Builder, x: Tensor, listed: np.ndarray | None = None, *, axis: int = 0, split: Sequence[int] = (),
     num_outputs: int = 0, result_count: int,
@@ -210,7 +211,7 @@ def pick(b: Builder, x: Tensor, index: Tensor, axis: int) -> Tensor:
     return b.move(x, shape, movement)
 
 
-@op("Gather", types=MOVABLE, rows_apart=True)
+@op("Gather", types=MOVABLE, rows_apart=True, cpu_passes=4)
 def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     length = x.shape[axis]
@@ -224,6 +225,10 @@ def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         "elementwise.checked_index", INT32, b.make_inlinable(indices, 1), layout.integer(length), checked=True
     )
     return pick(b, x, checked, axis)
+
+
+def _padded_indices(mode: Any, length: int, before: int, after: int) -> list[np.ndarray]:
+    return [np.pad(np.arange(length, dtype=np.int32), (before, after), mode)]
 
 
 def _check_pad(graph: Graph, node: ir.Node) -> None:
@@ -250,8 +255,9 @@ def pad(
             edges += [(axis, before, True), (axis, before + length, False)]
             continue
         require(min(before, after) >= 0 and (mode == "edge" or max(before, after) < length), "it pads past its input")
-        index = np.pad(np.arange(int(length), dtype=np.int32), (int(before), int(after)), mode)  # type: ignore[call-overload]
-        x = pick(b, x, layout.constant(index), axis)
+        fill_indices = functools.partial(_padded_indices, mode)
+        (index,) = layout.planned(fill_indices, (length, before, after), (INT32, before + length + after))
+        x = pick(b, x, index, axis)
     for axis, limit, is_start in edges:
         if not same(limit, 0 if is_start else x.shape[axis]):
             x = where(b, _is_before(b, x.shape, axis, limit), *((fill, x) if is_start else (x, fill)))

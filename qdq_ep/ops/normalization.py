@@ -12,7 +12,9 @@ from ..compiler.constants import Known
 from ..compiler.dims import Shape, product
 from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
+from ..errors import Cause
 from ..graph.graph import Graph, attributes
+from . import bounds
 from .elementwise import add, call, divide, multiply, real, subtract
 from .quantize import narrow
 from .reduce import row_mean
@@ -21,7 +23,11 @@ from .registry import normalize_axis, only_first_output, op, require
 
 def _check_inference(graph: Graph, node: ir.Node) -> None:
     is_training = attributes(node).get("training_mode") or sum(bool(value.name) for value in node.outputs) > 1
-    require(not is_training, "training mode has no kernel")
+    require(not is_training, "training mode has no kernel", Cause.TRAINING)
+
+
+def _statistics_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    return 4, sample.on_magnitudes(3)  # the mean is subtracted
 
 
 def _fold(parameters: tuple[Known, ...], shapes: tuple[tuple[int, ...], ...], epsilon: float) -> list[View]:
@@ -44,7 +50,10 @@ def _normalize(b: Builder, x: Tensor, parameters: tuple[Tensor, ...], shape: Sha
     return narrow(b, b.apply("batch_normalization.batch_normalize", FLOAT, x, mean, gain, bias, exact=False), x.dtype)
 
 
-@op("BatchNormalization", types=dtypes.FLOATS, check=_check_inference, quantized=True, fuses=True, rows_apart=True)
+@op(
+    "BatchNormalization", types=dtypes.FLOATS, check=_check_inference, quantized=True, fuses=True, rows_apart=True,
+    bound=_statistics_bound,
+)  # fmt: skip
 def batch_normalization(
     b: Builder, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, spatial: int = 1, momentum: float = 0.9,
     training_mode: int = 0,
@@ -56,7 +65,7 @@ def batch_normalization(
 
 @op(
     "BatchNormalization", domains=["com.ms.internal.nhwc"], types=dtypes.FLOATS, check=_check_inference, quantized=True,
-    fuses=True, rows_apart=True,
+    fuses=True, rows_apart=True, bound=_statistics_bound,
 )  # fmt: skip
 def batch_normalization_channels_last(
     b: Builder, x: Tensor, *parameters: Tensor, epsilon: float = 1e-5, spatial: int = 1, momentum: float = 0.9,
@@ -87,11 +96,25 @@ def _softmax(logarithm: bool, b: Builder, x: Tensor, *, axis: int | None = None)
     return softmax_along(b, x, (1 if is_old else -1) if axis is None else axis, is_old, logarithm)
 
 
-for _name, _logarithm in (("Softmax", False), ("LogSoftmax", True)):
-    op(_name, fuses=True, rows_apart=True)(functools.partial(_softmax, _logarithm))
+def _log_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    return 16, sample.result + 1
 
 
-@op("LayerNormalization", check=only_first_output, fuses=True, rows_apart=True)
+for _name, _logarithm, _bound in (("Softmax", False, bounds.exponential), ("LogSoftmax", True, _log_bound)):
+    op(_name, fuses=True, rows_apart=True, bound=_bound, cpu_passes=2)(functools.partial(_softmax, _logarithm))
+
+
+def _layer_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    x, given = sample.x, sample.attributes
+    axes = tuple(range(given.get("axis", -1) % x.ndim, x.ndim))
+    deviation = np.sqrt(x.var(axes, keepdims=True) + given.get("epsilon", 1e-5))
+    reach = (np.abs(x) + np.abs(x).mean(axes, keepdims=True)) / deviation
+    # onnxruntime may take the variance as E[x^2] - E[x]^2, which cancels as the mean grows.
+    cancellation = 1 + (x.mean(axes, keepdims=True) / deviation) ** 2
+    return 16, sample.result + np.abs(sample.others[0]) * reach * cancellation
+
+
+@op("LayerNormalization", check=only_first_output, fuses=True, rows_apart=True, bound=_layer_bound, cpu_passes=2)
 def layer_normalization(
     b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
     stash_type: int = 1,

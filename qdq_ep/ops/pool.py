@@ -2,24 +2,58 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from .. import dtypes
-from ..compiler import library
 from ..compiler.address import Space
 from ..compiler.builder import Builder
-from ..compiler.dims import ceil_div, product
+from ..compiler.dims import Size, ceil_div, product
 from ..compiler.layout import QUAD
-from ..compiler.maps import THREADS
 from ..compiler.shader import Shader
+from ..compiler.spec import Context, Numbers, Spec, Threads
+from ..compiler.target import Target
 from ..compiler.tensor import Dequantized, Tensor
 from ..dtypes import FLOAT
 from ..graph.graph import Graph
+from . import bounds
 from .quantize import is_per_tensor
-from .registry import only_first_output, op, require
+from .registry import Aliasing, only_first_output, op, require
 from .window import Window, check_dimensions, result_shape, slide
+
+
+@dataclass(frozen=True)
+class Pool(Spec[Threads]):
+    """A thread visits one window, for four channels."""
+
+    kind: str
+    source: Tensor
+    window: Window
+    count_padding: bool
+
+    package, template = "pool", "pool/window.wgsl.jinja"
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        window, (images, channels, *_) = self.window, self.source.shape
+        height, width = map(sum, zip(window.before, window.input, window.after))
+        counts = {"rows": images * product(window.output), "quads": ceil_div(channels, QUAD)}
+        return counts | window.sizes | {"padded_height": height, "padded_width": width}
+
+    def define(self, shader: Shader) -> Context:
+        shader.function("source", self.source, Space.along(self.source.shape, 1))
+        quad_type = "vec4f" if self.source.dtype == FLOAT else "vec4i"
+        return {"kind": self.kind, "type": quad_type, "count_padding": self.count_padding, **self.window.context}
+
+    def default(self, key: tuple, target: Target) -> Threads:
+        return Threads(256)
+
+    def candidates(self, key: tuple, target: Target) -> list[Threads]:
+        return [Threads(64), Threads(128)]
+
+    def workgroups(self, sizes: Numbers, config: Threads) -> int:
+        return -(-sizes["rows"] * sizes["quads"] // config.threads)
 
 
 def _check(graph: Graph, node: ir.Node) -> None:
@@ -35,27 +69,11 @@ def _pool(b: Builder, kind: str, x: Tensor, window: Window, count_padding: bool 
         before > 0 and length < step for length, before, step in zip(window.input, window.before, window.dilations)
     )
     require(not any(steps_over), "its dilated window can lie wholly in the padding")
-    source = b.make_inlinable(x)
-    rows, quads = x.shape[0] * product(window.output), ceil_div(x.shape[1], QUAD)
-    padded = [length + before + after for length, before, after in zip(window.input, window.before, window.after)]
-
-    def emit(shader: Shader) -> None:
-        shader.function("source", source, Space.along(x.shape, 1))
-        shader.launch(
-            library.choose("pool", kind=kind),
-            ceil_div(rows * quads, THREADS),
-            {"rows": rows, "quads": quads, "padded_height": padded[0], "padded_width": padded[1], **window.sizes},
-            kind=kind,
-            type="vec4f" if x.dtype == FLOAT else "vec4i",
-            count_padding=count_padding,
-            threads=THREADS,
-            **window.context,  # type: ignore[arg-type]
-        )
-
-    return b.anchor(x.dtype, result_shape(x, x.shape[1], window), 1, emit, exact=kind == "max")
+    spec = Pool(kind, b.make_inlinable(x), window, count_padding)
+    return b.anchor(x.dtype, result_shape(x, x.shape[1], window), 1, spec, exact=kind == "max")
 
 
-@op("MaxPool", types=dtypes.BYTES | {FLOAT}, check=_check, rows_apart=True)
+@op("MaxPool", types=dtypes.BYTES | {FLOAT}, check=_check, rows_apart=True, aliasing=Aliasing.SELECTS)
 def max_pool(
     b: Builder, x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (),
     pads: Sequence[int] = (), auto_pad: str = "NOTSET", ceil_mode: int = 0, storage_order: int = 0,
@@ -69,7 +87,7 @@ def max_pool(
     return _pool(b, "max", x, window)
 
 
-@op("AveragePool", check=_check, rows_apart=True)
+@op("AveragePool", check=_check, rows_apart=True, bound=bounds.summed)
 def average_pool(
     b: Builder, x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (),
     pads: Sequence[int] = (), auto_pad: str = "NOTSET", ceil_mode: int = 0, count_include_pad: int = 0,

@@ -10,16 +10,19 @@ from ..compiler.builder import Builder
 from ..compiler.dims import product
 from ..compiler.tensor import Tensor
 from ..dtypes import BYTES, FLOAT
+from ..errors import Cause
 from ..graph.graph import Graph, input_at
-from . import elementwise, movement
+from ..graph.passes.tables import WHOLE_UNITS
+from . import bounds, elementwise, movement
 from .conv import check_weights, convolve
+from .dynamic_quantize import dynamic_quantize
 from .gemm import Operand
 from .matmul import as_matrices, integer_product, without_added_axes
 from .normalization import softmax_along
 from .pool import average_pool
-from .quantize import dequantize, dynamic_quantize, quantize
+from .quantize import dequantize, quantize
 from .reduce import global_pool
-from .registry import CONTRIB, Check, op, require
+from .registry import CONTRIB, Check, Work, op, require
 from .window import check_dimensions
 
 
@@ -33,13 +36,20 @@ def _wide(b: Builder, scale: Tensor) -> Tensor:
 
 def _convolution_operands(b: Builder, x: Operand, w: Operand) -> tuple[Operand, Operand]:
     """The input has one scale and zero point; the weights have one, or one for each filter."""
-    require(all(product(parameter.shape) == 1 for parameter in x.parameters), "its input has more than one scale")
+    require(
+        all(product(parameter.shape) == 1 for parameter in x.parameters),
+        "its input has more than one scale",
+        Cause.GRANULARITY,
+    )
     x_scale, x_zero = (parameter and b.reshape(parameter, ()) for parameter in x[1:])
     w_scale, w_zero = (p and b.reshape(p, (product(p.shape), *[1] * (w.codes.rank - 1))) for p in w[1:])
     return Operand(x.codes, x_scale, x_zero), Operand(w.codes, w_scale, w_zero)
 
 
-@op("QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve, rows_apart=True)
+@op(
+    "QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve, rows_apart=True,
+    work=Work.QUANTIZES | Work.MULTIPLIES, bound=bounds.rounded, result_scale=6,
+)  # fmt: skip
 def qlinear_conv(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
     zero: Tensor, bias: Tensor | None = None, **attributes: Any,
@@ -48,7 +58,10 @@ def qlinear_conv(
     return quantize(b, convolve(b, *operands, bias, **attributes), scale, zero)
 
 
-@op("ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve, rows_apart=True)
+@op(
+    "ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve, rows_apart=True,
+    work=Work.MULTIPLIES,
+)  # fmt: skip
 def conv_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
@@ -71,12 +84,12 @@ def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = No
         Operand(matrices[1], arranged(right.scale, ()), arranged(right.zero, ())),
         bias,
     )
-    require(result, "its parameters vary along the depth, or its sums could overflow int32")
+    require(result, "its parameters vary along the depth, or its sums could overflow int32", Cause.SUM_OVERFLOW)
     assert result
     return without_added_axes(b, result, left.codes, right.codes)
 
 
-@op("MatMulInteger", types=BYTES, quantized=True, rows_apart=True)
+@op("MatMulInteger", types=BYTES, quantized=True, rows_apart=True, work=Work.MULTIPLIES)
 def matmul_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
@@ -90,7 +103,7 @@ def _is_scalar(scale: Tensor) -> bool:
 def _scaled_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
     """onnxruntime applies a scale of any but the usual shapes to the finished result, bias and all."""
     assert left.scale and right.scale
-    require(left.scale.dtype == FLOAT, "its scales are not float32")
+    require(left.scale.dtype == FLOAT, "its scales are not float32", Cause.TYPE)
     ranks = left.codes.rank, right.codes.rank
     require(max(left.scale.rank, right.scale.rank) <= max(1, min(ranks)), "its scales have more axes than its operands")
     require(not bias or (_is_scalar(left.scale) and right.scale.rank <= 1), "onnxruntime would scale its bias too")
@@ -98,7 +111,10 @@ def _scaled_product(b: Builder, left: Operand, right: Operand, bias: Tensor | No
     return _product(b, left, right, bias)
 
 
-@op("MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, quantized=True, rows_apart=True)
+@op(
+    "MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, quantized=True, rows_apart=True,
+    work=Work.DEQUANTIZES | Work.MULTIPLIES, bound=bounds.summed_unseen,
+)  # fmt: skip
 def matmul_integer_to_float(
     b: Builder, x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, x_zero: Tensor | None = None,
     w_zero: Tensor | None = None, bias: Tensor | None = None,
@@ -113,14 +129,20 @@ def matmul_integer_to_float(
     return _scaled_product(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero), bias)
 
 
-@op("DynamicQuantizeMatMul", domains=CONTRIB, quantized=True)
+@op(
+    "DynamicQuantizeMatMul", domains=CONTRIB, quantized=True, work=Work.QUANTIZES | Work.MULTIPLIES,
+    bound=bounds.summed_unseen,
+)  # fmt: skip
 def dynamic_quantize_matmul(
     b: Builder, x: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     return _scaled_product(b, Operand(*dynamic_quantize(b, x)), Operand(w, w_scale, w_zero), bias)
 
 
-@op("QLinearMatMul", types=BYTES, quantized=True, rows_apart=True)
+@op(
+    "QLinearMatMul", types=BYTES, quantized=True, rows_apart=True, work=Work.QUANTIZES | Work.MULTIPLIES,
+    bound=bounds.rounded, result_scale=6,
+)  # fmt: skip
 def qlinear_matmul(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
     zero: Tensor,
@@ -133,7 +155,10 @@ def _check_gemm(graph: Graph, node: ir.Node) -> None:
     require(bool(input_at(node, 7)) == bool(input_at(node, 8)), "it has only one of y_scale and y_zero_point")
 
 
-@op("QGemm", domains=CONTRIB, types=BYTES, check=_check_gemm, quantized=True, rows_apart=True)
+@op(
+    "QGemm", domains=CONTRIB, types=BYTES, check=_check_gemm, quantized=True, rows_apart=True,
+    work=Work.QUANTIZES | Work.MULTIPLIES, bound=bounds.summed_unseen, result_scale=7,
+)  # fmt: skip
 def qgemm(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor,
     bias: Tensor | None = None, scale: Tensor | None = None, zero: Tensor | None = None, *, alpha: float = 1.0,
@@ -190,28 +215,34 @@ for _name, _lower, _operands in _UNITS:
         fuses="Pool" not in _name,
         attributes_of=_lower,
         rows_apart=True,
+        work=Work.QUANTIZES,
+        bound=None if _name in WHOLE_UNITS else bounds.rounded,
+        result_scale=3 * _operands,
     )(_unit(_lower, _operands))
 
 
-@op("QLinearConcat", domains=CONTRIB, types={FLOAT}, quantized=True, rows_apart=True)
+@op(
+    "QLinearConcat", domains=CONTRIB, types={FLOAT}, quantized=True, rows_apart=True, work=Work.QUANTIZES,
+    result_scale=0,
+)  # fmt: skip
 def qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
     parts = (dequantize(b, *inputs[index : index + 3]) for index in range(0, len(inputs), 3))
     return movement.concat(b, *(quantize(b, part, scale, zero) for part in parts), axis=axis)
 
 
-@op("QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, quantized=True, fuses=True, rows_apart=True)
+@op(
+    "QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, quantized=True, fuses=True, rows_apart=True,
+    work=Work.QUANTIZES, bound=bounds.rounded,
+)  # fmt: skip
 def qlinear_where(b: Builder, condition: Tensor, *inputs: Tensor) -> Tensor:
     chosen = elementwise.where(b, condition, dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6]))
     return quantize(b, chosen, *inputs[6:])
 
 
 @op(
-    "GatherBlockQuantized",
-    domains=CONTRIB,
-    types={ir.DataType.INT4, ir.DataType.UINT4},
-    quantized=True,
-    rows_apart=True,
-)
+    "GatherBlockQuantized", domains=CONTRIB, types={ir.DataType.INT4, ir.DataType.UINT4}, quantized=True,
+    rows_apart=True, work=Work.DEQUANTIZES, cpu_passes=4,
+)  # fmt: skip
 def gather_block_quantized(
     b: Builder, codes: Tensor, indices: Tensor, scale: Tensor, zero: Tensor | None = None, *, gather_axis: int = 0,
     quantize_axis: int = 1, block_size: int = 128, bits: int = 4,

@@ -1,4 +1,4 @@
-"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear."""
+"""QuantizeLinear and DequantizeLinear."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,24 +9,19 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from .. import dtypes
-from ..compiler import layout, library
-from ..compiler.address import Space
+from ..compiler import layout
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
-from ..compiler.dims import Shape, bucket, ceil_div, hint, multiple_of, product
-from ..compiler.layout import QUAD
-from ..compiler.maps import THREADS
-from ..compiler.shader import Shader
-from ..compiler.tensor import Anchor, Apply, Buffer, Dequantized, Joined, RowReduction, Tensor, View
+from ..compiler.dims import Shape, ceil_div, hint, product
+from ..compiler.spec import Anchor
+from ..compiler.tensor import Apply, Dequantized, Joined, RowReduction, Tensor, View
 from ..dtypes import FLOAT, INT32
 from ..graph.graph import Graph, input_at
-from .registry import CONTRIB, ONNX, normalize_axis, op, require
+from .registry import CONTRIB, ONNX, Work, normalize_axis, op, require
 
 _CODES = dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS
 _TAME_SCALES = (2.0**-40, 2.0**40)  # within these, neither dequantized values nor their products are subnormal
 _SMALLEST_SAFE_SCALE = 2.0**-100  # below it, a flushed subnormal would have been a nonzero step
-_SINGLE_PASS_ELEMENTS = 1 << 17
-_SINGLE_PASS_WORKGROUPS = 16  # each reads the whole tensor
 
 
 def narrow(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
@@ -86,7 +81,7 @@ def _are_tame(magnitudes: tuple[float, float] | None) -> bool:
 
 
 def may_be_subnormal(x: Tensor) -> bool:
-    return isinstance(x, Dequantized) and "true" in x.literals
+    return isinstance(x, Dequantized) and x.may_be_subnormal
 
 
 def is_per_tensor(x: Dequantized) -> bool:
@@ -101,26 +96,23 @@ def _check_dequantize(graph: Graph, node: ir.Node) -> None:
 
 
 @op(
-    "DequantizeLinear",
-    domains=ONNX + CONTRIB,
-    types=_CODES | {INT32},
-    check=_check_dequantize,
-    quantized=True,
-    fuses=True,
-    rows_apart=True,
-)
+    "DequantizeLinear", domains=ONNX + CONTRIB, types=_CODES | {INT32}, check=_check_dequantize, quantized=True,
+    fuses=True, rows_apart=True, work=Work.DEQUANTIZES,
+)  # fmt: skip
 def dequantize(
     b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:  # fmt: skip
     dtype = DataType(output_dtype) if output_dtype else scale.dtype
     require(dtype in dtypes.FLOATS, f"it cannot give {dtypes.name(dtype)}")
-    literals = [*["vec4i()"] * (zero is None), "false" if _are_tame(_magnitudes(b, scale)) else "true"]
+    any_scale = not _are_tame(_magnitudes(b, scale))
+    literals = [*["vec4i()"] * (zero is None), str(any_scale).lower()]
     function = "dequantize_linear.dequantize"
     if x.dtype in dtypes.MINIFLOATS:
         function, literals = function + "_minifloat", [*literals, x.dtype.name]
     parameters = _parameters(b, x, scale, zero, axis, block_size)
-    return narrow(b, b.apply(function, FLOAT, x, *parameters, kind=Dequantized, literals=tuple(literals)), dtype)
+    how: dict[str, Any] = {"kind": Dequantized, "literals": tuple(literals), "may_be_subnormal": any_scale}
+    return narrow(b, b.apply(function, FLOAT, x, *parameters, **how), dtype)
 
 
 def _is_exact(x: Tensor) -> bool:
@@ -142,8 +134,9 @@ def _undoes(b: Builder, x: Tensor, dtype: DataType, scale: Tensor, zero: Tensor 
 
 
 @op(
-    "QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, quantized=True, fuses=True, rows_apart=True
-)
+    "QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, quantized=True, fuses=True,
+    rows_apart=True, work=Work.QUANTIZES,
+)  # fmt: skip
 def quantize(
     b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0,
     output_dtype: int = 0, saturate: int = 1, precision: int = 0,
@@ -188,51 +181,3 @@ def _to_division_type(b: Builder, operand: Tensor, division: DataType) -> Tensor
     if operand.dtype == INT32:
         operand = b.apply("lib.to_float", FLOAT, operand)
     return operand if operand.dtype == division else narrow(b, operand, division)
-
-
-@op("DynamicQuantizeLinear", quantized=True)
-def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    require(product(x.shape) > 0, "an empty tensor has no range")
-    shape = x.shape
-    source = b.make_inlinable(x if shape else b.reshape(x, (1,)))
-    axis = b.quad_axis(source)
-    space = Space.along(source.shape, source.rank - 1 if axis is None else axis)
-    quads = space.cols // QUAD
-    count, length = space.rows * quads, space.shape[space.col_axes[0]]
-    elements = bucket(space.rows) * bucket(length)
-    parts = min(THREADS, -(-elements // (4 * QUAD * THREADS)))
-    sizes = {"count": count, "quads": quads, "length": length}
-    context: dict[str, Any] = {"threads": THREADS, "ragged": not multiple_of(length, QUAD)}
-
-    def start() -> Shader:
-        shader = b.shader()
-        shader.credit(b.origin)
-        shader.function("source", source, space)
-        return shader
-
-    ranges = Buffer(8 * THREADS) if elements > _SINGLE_PASS_ELEMENTS else None
-    if ranges:
-        shader = start()
-        variant = library.choose("dynamic_quantize_linear", stage="range")
-        written = shader.bind(ranges, "vec2u", writable=True)
-        shader.launch(variant, parts, sizes, ranges=written, parts=shader.uniform(parts), **context)
-        b.submit(shader)
-
-    parameters = Buffer(32)
-    scale, zero = View(FLOAT, (), parameters, ()), View(DataType.UINT8, (), parameters, (), offset=16)
-    codes = layout.allocate(DataType.UINT8, space.shape, (*space.row_axes, *space.col_axes))
-    codes.origin = b.origin
-    result = b.apply("quantize_linear.quantize", DataType.UINT8, source, scale, zero, literals=("0.0", "255.0"))
-    shader = start()
-    shader.result(result, codes, space, {scale: "scale", zero: "zero_point"})
-    shader.launch(
-        library.choose("dynamic_quantize_linear", stage="quantize" if ranges else "both"),
-        min(4 * THREADS if ranges else _SINGLE_PASS_WORKGROUPS, -(-elements // (2 * QUAD * THREADS))),
-        sizes,
-        ranges=ranges and shader.bind(ranges, "vec2u"),
-        parts=shader.uniform(parts),
-        parameters=shader.bind(parameters, "u32", writable=True),
-        **context,
-    )
-    b.submit(shader)
-    return b.reshape(codes, shape), scale, zero

@@ -2,22 +2,65 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..compiler import layout, library
+from ..compiler import layout
 from ..compiler.address import Space
 from ..compiler.builder import Builder
-from ..compiler.dims import Size, bucket, ceil_div, product
+from ..compiler.dims import Size, ceil_div, product
 from ..compiler.layout import QUAD
-from ..compiler.maps import THREADS
 from ..compiler.shader import Shader
+from ..compiler.spec import Context, Numbers, Spec
+from ..compiler.target import Target
 from ..compiler.tensor import Tensor
 from ..dtypes import FLOAT
+from . import bounds
 from .elementwise import call, divide, multiply
 from .registry import normalize_axis, op, require
 
 _ITEMS_PER_THREAD = 4
+
+
+class _Slices(NamedTuple):
+    slices: int  # threads that share a result
+    threads: int = 256
+
+
+@dataclass(frozen=True)
+class _Columns(Spec[_Slices]):
+    kind: str
+    source: Tensor
+    others: tuple[int, ...]  # the axes that stay, but for `along`
+    reduced: tuple[int, ...]
+    along: int
+
+    package, template = "reduce", "reduce/columns.wgsl.jinja"
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        shape = self.source.shape
+        count, rows = (product(shape[axis] for axis in group) for group in (self.reduced, self.others))
+        return {"rows": rows, "quads": ceil_div(shape[self.along], QUAD), "count": count}
+
+    def define(self, shader: Shader) -> Context:
+        shader.function("source", self.source, Space(self.source.shape, self.others + self.reduced, (self.along,)))
+        return {"kind": self.kind, "type": "vec4f"}
+
+    def key(self, sizes: Numbers) -> int:
+        return sizes.bucket("count")
+
+    def default(self, key: int, target: Target) -> _Slices:
+        most = 64 if key <= 4096 else 256  # fewer keep neighbouring threads on neighbouring memory
+        return _Slices(min(most, 1 << (max(key // _ITEMS_PER_THREAD, 1).bit_length() - 1)))
+
+    def candidates(self, key: int, target: Target) -> list[_Slices]:
+        return [_Slices(slices) for slices in (1, 4, 16, 64, 256) if slices <= key]
+
+    def workgroups(self, sizes: Numbers, config: _Slices) -> int:
+        return -(-sizes["rows"] * sizes["quads"] // (config.threads // config.slices))
 
 
 def _per(b: Builder, total: Tensor, count: Size) -> Tensor:
@@ -37,26 +80,9 @@ def _reduce_columns(b: Builder, kind: str, x: Tensor, axes: list[int], keep: boo
     along = b.quad_axis(source)
     along = along if along in kept else kept[-1]
     assert along is not None
-    others = [axis for axis in kept if axis != along]
-    count, rows = (product(x.shape[axis] for axis in group) for group in (axes, others))
-    quads = ceil_div(x.shape[along], QUAD)
-    most_slices = 64 if bucket(count) <= 4096 else THREADS  # fewer keep neighbouring threads on neighbouring memory
-    slices = min(most_slices, 1 << (max(bucket(count) // _ITEMS_PER_THREAD, 1).bit_length() - 1))
-
-    def emit(shader: Shader) -> None:
-        shader.function("source", source, Space(x.shape, (*others, *axes), (along,)))
-        shader.launch(
-            library.choose("reduce", rows=False),
-            ceil_div(rows * quads, THREADS // slices),
-            {"rows": rows, "quads": quads, "count": count},
-            kind=kind,
-            type="vec4f",
-            threads=THREADS,
-            slices=slices,
-        )
-
+    spec = _Columns(kind, source, tuple(axis for axis in kept if axis != along), tuple(axes), along)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes)
-    return b.anchor(FLOAT, shape, along if keep else kept.index(along), emit, exact=kind == "max")
+    return b.anchor(FLOAT, shape, along if keep else kept.index(along), spec, exact=kind == "max")
 
 
 def reduce(kind: str, b: Builder, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -87,6 +113,7 @@ def global_pool(kind: str, b: Builder, x: Tensor) -> Tensor:
 
 
 for _name, _kind in (("ReduceMean", "mean"), ("ReduceSum", "sum"), ("ReduceMax", "max"), ("ReduceL2", "l2")):
-    op(_name, known={1}, fuses=True, rows_apart=True)(functools.partial(_reduce_op, _kind))
+    _bound = None if _kind == "max" else bounds.summed
+    op(_name, known={1}, fuses=True, rows_apart=True, bound=_bound, cpu_passes=2)(functools.partial(_reduce_op, _kind))
 for _name, _kind in (("GlobalAveragePool", "mean"), ("GlobalMaxPool", "max")):
-    op(_name, rows_apart=True)(functools.partial(global_pool, _kind))
+    op(_name, rows_apart=True, bound=None if _kind == "max" else bounds.summed)(functools.partial(global_pool, _kind))

@@ -1,16 +1,19 @@
-"""An op is a function from a builder and its inputs to its outputs. Its keywords are its attributes."""
+"""An op is a function from a builder and its inputs to its outputs, with a record of all else that is known of it."""
 
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from enum import Enum, Flag, auto
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from .. import dtypes
 from ..compiler.dims import Size, hint
-from ..errors import Declined
+from ..compiler.target import Assumption
+from ..errors import Cause, Declined
 from ..graph.graph import Graph
+from .bounds import Bound
 
 ONNX = ("",)
 CONTRIB = ("com.microsoft",)
@@ -20,39 +23,67 @@ Check = Callable[[Graph, ir.Node], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Work(Flag):
+    OTHER = 0
+    ROUNDS = auto()  # to the nearest integer
+    DEQUANTIZES = auto()
+    QUANTIZES = auto()
+    MULTIPLIES = auto()  # matrices, perhaps by packed dot products
+
+
+class Aliasing(Enum):
+    """How an op's results stand to its first input. What only picks among codes leaves them codes."""
+
+    NONE = auto()
+    SELECTS = auto()  # they hold some of its elements
+    REARRANGES = auto()  # they hold each of its elements once
+
+
+_RELIANCE = {
+    Assumption.TIES: Work.ROUNDS | Work.QUANTIZES,
+    Assumption.SUBNORMALS: Work.QUANTIZES | Work.DEQUANTIZES,
+    Assumption.DOT_PRODUCTS: Work.MULTIPLIES,
+}
+
+
 @dataclass(frozen=True)
 class Op:
+    """Each default is the cautious one."""
+
     lower: Callable[..., Any]
-    keywords: frozenset[str]
-    required: frozenset[str]  # the attributes that have no default
-    types: Collection[ir.DataType]  # of its first input
-    check: Check | None  # raises Declined for what can be refused before shapes are known
-    known: Collection[int]  # inputs that it takes as arrays on the host, while planning
-    quantized: bool  # whether it earns an island; other ops are claimed only as glue
-    fuses: bool  # whether it can be inlined in the kernel that computes its inputs
+    keywords: frozenset[str]  # its attributes
+    required: frozenset[str]  # those that have no default
     since: int  # the first opset that it handles
+    types: Collection[ir.DataType] = (dtypes.FLOAT,)  # of its first input
+    check: Check | None = None  # raises Declined for what can be refused before shapes are known
+    known: Collection[int] = ()  # inputs that it takes as arrays on the host, while planning
+    sizing: Collection[int] = ()  # those of them that only state its result's shape, and so may hold the batch size
+    as_codes: Collection[int] = ()  # inputs that must reach it as codes, from a DequantizeLinear on the GPU
+    quantized: bool = False  # whether it earns an island; other ops are claimed only as glue
+    fuses: bool = False  # whether it can be inlined in the kernel that computes its inputs
     # Whether elements meet only along the axes that it drops or entangles. A batch is cut only if every op says so.
-    rows_apart: bool
-    sizing: Collection[int]  # known inputs that only state its result's shape, and so may hold the batch size
+    rows_apart: bool = False
+    aliasing: Aliasing = Aliasing.NONE
+    work: Work = Work.OTHER
+    bound: Bound | None = None  # how far it may lie from the oracle; without one it must give the same bits
+    exact_if: Callable[[ir.Node], bool] | None = None  # the nodes that must do so even though it has one
+    result_scale: int | None = None  # the input that holds the scale of its result; the zero point follows it
+    cpu_passes: int = 1  # how often onnxruntime's CPU provider goes over what the kernel does in one pass
+
+    def relies_on(self, node: ir.Node, assumption: Assumption) -> bool:
+        if assumption in _RELIANCE:
+            return bool(self.work & _RELIANCE[assumption])
+        return any(value and value.dtype in dtypes.FLOATS for value in (*node.inputs, *node.outputs))
 
 
 OPS: dict[tuple[str, str], Op] = {}
 
 
 def op(
-    *names: str,
-    domains: Collection[str] = ONNX,
-    types: Collection[ir.DataType] = (dtypes.FLOAT,),
-    check: Check | None = None,
-    known: Collection[int] = (),
-    quantized: bool = False,
-    fuses: bool = False,
-    since: int = 7,
-    rows_apart: bool = False,
-    sizing: Collection[int] = (),
-    attributes_of: Callable[..., Any] | None = None,
-) -> Callable[[F], F]:
-    """`attributes_of` is a function to which the lowering hands on its keywords."""
+    *names: str, domains: Collection[str] = ONNX, since: int = 7, attributes_of: Callable[..., Any] | None = None,
+    **record: Any,
+) -> Callable[[F], F]:  # fmt: skip
+    """`record` has fields of `Op`. `attributes_of` is a function to which the lowering hands on its keywords."""
 
     def register(lower: F) -> F:
         parameters = [p for f in (lower, attributes_of or lower) for p in inspect.signature(f).parameters.values()]
@@ -60,18 +91,36 @@ def op(
         required = frozenset(p.name for p in parameters if p.name in keywords - IMPLIED and p.default is p.empty)
         for domain in domains:
             for name in names:
-                first = 0 if domain else since
-                OPS[domain, name] = Op(
-                    lower, keywords, required, types, check, known, quantized, fuses, first, rows_apart, sizing
-                )
+                OPS[domain, name] = Op(lower, keywords, required, 0 if domain else since, **record)
         return lower
 
     return register
 
 
-def require(condition: object, reason: str) -> None:
+def record_of(node: ir.Node) -> Op | None:
+    return OPS.get((node.domain, node.op_type))
+
+
+def does(node: ir.Node, work: Work) -> bool:
+    """Whether it does any of this work."""
+    found = record_of(node)
+    return found is not None and bool(found.work & work)
+
+
+def is_exact(node: ir.Node) -> bool:
+    """Whether it must match the oracle bit for bit, as whatever has no kernel does."""
+    found = record_of(node)
+    return found is None or found.bound is None or (found.exact_if is not None and found.exact_if(node))
+
+
+def keeps_codes(node: ir.Node) -> bool:
+    found = record_of(node)
+    return found is not None and found.aliasing != Aliasing.NONE
+
+
+def require(condition: object, reason: str, code: Cause = Cause.FORM) -> None:
     if not condition:
-        raise Declined(reason)
+        raise Declined(reason, code)
 
 
 def normalize_axis(axis: Size, rank: int) -> int:

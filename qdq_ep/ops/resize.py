@@ -1,4 +1,4 @@
-"""Resize, as gathers whose indices and weights the host computes in float32, as onnxruntime does."""
+"""Resize, as gathers whose indices and weights the host computes for each shape, in float32 as onnxruntime does."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,10 +8,11 @@ import onnx_ir as ir
 from .. import dtypes
 from ..compiler import layout
 from ..compiler.builder import Builder
-from ..compiler.dims import same
+from ..compiler.dims import Size, applied, same
 from ..compiler.tensor import Tensor
-from ..dtypes import FLOAT
+from ..dtypes import FLOAT, INT32
 from ..graph.graph import Graph, attributes
+from . import bounds
 from .elementwise import call
 from .movement import pick, sizes
 from .registry import normalize_axis, op, require
@@ -35,6 +36,32 @@ _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+def _in_float32(scale: float, length: int) -> int:
+    return int(np.float32(scale) * np.float32(length))
+
+
+def _scaled(scale: float, length: Size) -> Size:
+    """A whole scale keeps the length in a form that later ops can reason about."""
+    if scale.is_integer() and length * int(scale) < 2**24:
+        return length * int(scale)
+    return applied(_in_float32, scale, to=length)
+
+
+def _nearest(positions: np.ndarray, length: int, mode: str) -> np.ndarray:
+    return _NEAREST[mode](positions).clip(0, length - 1).astype(np.int32)
+
+
+def _neighbours(positions: np.ndarray, length: int) -> list[np.ndarray]:
+    """The index on either side of each position, and the weight of the second."""
+    positions = positions.clip(0, length - 1)
+    low = positions.astype(np.int32)
+    return [low, np.minimum(low + 1, length - 1), (positions - low).astype(np.float32)]
+
+
+def _is_nearest(node: ir.Node) -> bool:
+    return attributes(node).get("mode", "nearest") == "nearest"
+
+
 def _check(graph: Graph, node: ir.Node) -> None:
     given = attributes(node)
     mode, transformation = given.get("mode", "nearest"), given.get("coordinate_transformation_mode", "half_pixel")
@@ -44,7 +71,10 @@ def _check(graph: Graph, node: ir.Node) -> None:
     require(given.get("keep_aspect_ratio_policy", "stretch") == "stretch", "keeping the aspect ratio has no kernel")
 
 
-@op("Resize", types=dtypes.BYTES | {FLOAT}, check=_check, known={1, 2, 3}, since=11, rows_apart=True, sizing={3})
+@op(
+    "Resize", types=dtypes.BYTES | {FLOAT}, check=_check, known={1, 2, 3}, since=11, rows_apart=True, sizing={3},
+    bound=bounds.summed, exact_if=_is_nearest, cpu_passes=4,
+)  # fmt: skip
 def resize(
     b: Builder, x: Tensor, roi: np.ndarray | None = None, scales: np.ndarray | None = None,
     lengths: np.ndarray | None = None, *, mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
@@ -56,38 +86,38 @@ def resize(
     targets = scales if by_scale else lengths
     require(targets is not None and targets.size == len(chosen), "it has no scale or size for each axis")
     assert targets is not None
-    resized = []  # for each axis that may change: its scale, and its two lengths
+    resized: list[tuple[int, float | None, Size, Size]] = []  # each axis that may change, its scale, and two lengths
     for axis, target in zip(chosen, sizes(targets)):
-        if target == 1 if by_scale else same(target, x.shape[axis]) or target == x.shape[axis]:
+        old = x.shape[axis]
+        if target == 1 if by_scale else same(target, old) or target == old:
             continue
-        old = int(x.shape[axis])
-        scale = np.float32(target) if by_scale else np.float32(int(target)) / np.float32(max(old, 1))
-        require(old > 0 and 0 < scale * old < 2**31, "it resizes from nothing, or by a scale that is out of range")
-        new = int(scale * np.float32(old)) if by_scale else int(target)
-        require(new > 0, "it resizes to nothing")
-        resized.append((axis, scale, old, new))
+        is_sound = old > 0 and (not by_scale or 0 < target < 2**31)
+        require(is_sound, "it resizes from nothing, or by a scale that is out of range")
+        new = _scaled(float(target), old) if by_scale else target
+        require(0 < new < 2**31, "it resizes to nothing, or beyond 32 bits")
+        resized.append((axis, float(target) if by_scale else None, old, new))
     if all(old == new for _, _, old, new in resized):  # onnxruntime then copies, whatever the scales
         return x
-    blends = []
-    x = b.make_cheap(x)
-    for axis, scale, old, new in resized:
-        positions = _COORDINATES[coordinate_transformation_mode](np.arange(new, dtype=np.float32), scale, old, new)
-        if mode == "nearest":
-            x = pick(b, x, layout.constant(_NEAREST[nearest_mode](positions).clip(0, old - 1).astype(np.int32)), axis)
-        else:
-            positions = positions.clip(0, old - 1)
-            low = positions.astype(np.int32)
-            blends.append((axis, low, np.minimum(low + 1, old - 1), (positions - low).astype(np.float32)))
-    if not blends:
-        return x
+
+    def fill(*lengths: int) -> list[np.ndarray]:
+        tables = []
+        for (_, given, *_), old, new in zip(resized, lengths[::2], lengths[1::2]):
+            scale = np.float32(new) / np.float32(old) if given is None else np.float32(given)
+            positions = _COORDINATES[coordinate_transformation_mode](np.arange(new, dtype=np.float32), scale, old, new)
+            tables += _neighbours(positions, old) if mode == "linear" else [_nearest(positions, old, nearest_mode)]
+        return tables
+
     # One buffer for all axes keeps the kernel within WebGPU's bindings.
-    tables = iter(layout.constants(*(table for _, *arrays in blends for table in arrays)))
-    corners = [x]
-    weights = []
-    for axis, *_ in blends:
-        low_index, high_index, weight = next(tables), next(tables), next(tables)
-        corners = [pick(b, corner, index, axis) for corner in corners for index in (low_index, high_index)]
-        weights.append(b.reshape(weight, (*weight.shape, *[1] * (x.rank - 1 - axis))))
+    types = (INT32, INT32, FLOAT) if mode == "linear" else (INT32,)
+    both_lengths = tuple(length for *_, old, new in resized for length in (old, new))
+    tables = iter(layout.planned(fill, both_lengths, *((dtype, new) for *_, new in resized for dtype in types)))
+    corners, weights = [b.make_cheap(x)], []
+    for axis, *_ in resized:
+        indices = [next(tables) for dtype in types if dtype == INT32]
+        corners = [pick(b, corner, index, axis) for corner in corners for index in indices]
+        if mode == "linear":
+            weight = next(tables)
+            weights.append(b.reshape(weight, (*weight.shape, *[1] * (x.rank - 1 - axis))))
     for fraction in reversed(weights):
         corners = [call(b, "interpolate", *pair, fraction, exact=False) for pair in zip(corners[::2], corners[1::2])]
     return corners[0]

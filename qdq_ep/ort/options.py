@@ -13,10 +13,18 @@ DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 KEEPS_PAIRS = "session.disable_double_qdq_remover"
 UNIT_FUSION = "QDQSelectorActionTransformer"
 UNSATURATED = "session.x64quantprecision"
+# Settings for a session that only answers a question.
+PROBING = {
+    "graph_optimization_level": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "execution_mode": ort.ExecutionMode.ORT_SEQUENTIAL,
+    "intra_op_num_threads": 1,
+    "log_severity_level": QUIET,
+    "enable_profiling": False,
+    "optimized_model_filepath": "",
+}
 
 # Against optimizations that change results by more than rounding: docs/numerics.md.
 _SAFE_ENTRIES = {KEEPS_PAIRS: "1", "session.qdq_matmulnbits_accuracy_level": "1"}
-_MOST_THREAD_POOLS = 256
 # Entries cannot be listed either. These are the ones that bear on a model in onnx's format on the CPU.
 _KNOWN_ENTRIES = """
     mlas.disable_kleidiai mlas.enable_gemm_fastmath_arm64_bfloat16 mlas.qnbit.force_fp32 mlas.use_lut_gemm
@@ -60,14 +68,13 @@ def safe_options(options: ort.SessionOptions | None, saturates: bool) -> ort.Ses
     return options
 
 
-def options_among(others: int, saturates: bool, widens_weights: bool) -> ort.SessionOptions:
-    """For one of several islands. Each has a thread pool of its own, which must not spin while the next one works.
+def options_among(saturates: bool, widens_weights: bool) -> ort.SessionOptions:
+    """For one of several islands. A thread pool of its own must not spin while the next one works.
 
     Each has an arena too. Where those would keep dequantized weights, together they would hold the model in float.
     """
     options = safe_options(None, saturates)
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.intra_op_num_threads = int(others >= _MOST_THREAD_POOLS)
     options.enable_cpu_mem_arena = not widens_weights
     return options
 

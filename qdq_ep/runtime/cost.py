@@ -7,10 +7,16 @@ island stays on the CPU.
 import functools
 import os
 import timeit
+from collections.abc import Collection
 
-from ..compiler.program import Dispatch, Plan
-from ..errors import Declined
+import onnx_ir as ir
+
+from ..compiler.program import Plan
+from ..errors import Cause, Declined
 from ..gpu.calibration import calibration
+from ..gpu.resident import GpuArray
+from ..gpu.runner import Piece
+from ..ops.registry import record_of
 from .gpu_island import GpuIsland, Run
 
 _CORE_INTEGER_OPERATIONS = 300e9  # a second
@@ -33,19 +39,16 @@ def _slowness() -> float:
     return min(max(step / _CORE_LOOP_SECONDS, 1), _SLOWEST_CORE)
 
 
-def _passes(dispatch: Dispatch) -> int:
-    """How often the CPU goes over what one kernel does in one pass. It has no fused unit around a gather."""
-    return 4 if dispatch.kernel == "elementwise.gather" else 2 if dispatch.kernel.startswith("reduce.rows") else 1
-
-
 def cpu_seconds(plan: Plan, cores: int) -> float:
     total = 0.0
-    for dispatch in plan.program.dispatches:
-        rate = _CORE_INTEGER_OPERATIONS if dispatch.integer else _CORE_FLOAT_OPERATIONS
-        serial = (
-            plan.size(dispatch.operations) / rate + plan.size(dispatch.elements) * _passes(dispatch) / _CORE_ELEMENTS
-        )
-        if dispatch.operations:  # with few rows, reading the weights is what takes the time
+    for dispatch in plan.dispatches:
+        kernel = dispatch.kernel
+        records = (record_of(node) for node in kernel.origins if isinstance(node, ir.Node))
+        passes = max((record.cpu_passes for record in records if record), default=1)
+        rate = _CORE_INTEGER_OPERATIONS if kernel.spec.is_integer else _CORE_FLOAT_OPERATIONS
+        operations = plan.size(kernel.operations)
+        serial = operations / rate + plan.size(kernel.elements) * passes / _CORE_ELEMENTS
+        if operations:  # with few rows, reading the weights is what takes the time
             serial = max(serial, plan.traffic(dispatch) / _CORE_BYTES)
         total += _CPU_KERNEL_SECONDS + min(serial, serial / cores + _CPU_FORK_SECONDS)
     return total * _slowness()
@@ -54,23 +57,33 @@ def cpu_seconds(plan: Plan, cores: int) -> float:
 def _gpu_work(plan: Plan) -> float:
     """In 8-bit operations."""
     return sum(
-        plan.size(d.operations) * (1 if d.integer else _FLOAT_COST) + plan.size(d.elements) * _ELEMENT_COST
-        for d in plan.program.dispatches
+        plan.size(k.operations) * (1 if k.spec.is_integer else _FLOAT_COST) + plan.size(k.elements) * _ELEMENT_COST
+        for k in (dispatch.kernel for dispatch in plan.dispatches)
     )
 
 
-def require_gain(island: GpuIsland, run: Run) -> None:
-    """Raises Declined, with both estimates, unless the GPU should win."""
+def _bus_bytes(piece: Piece, kept: Collection[str]) -> tuple[int, list[int]]:
+    """What crosses if the GPU runs it; and the size of each input that crosses only if the CPU does."""
+    program, size = piece.plan.program, piece.plan.size
+    inputs = [(size(x.nbytes), isinstance(piece.inputs[name], GpuArray)) for name, x in program.inputs.items()]
+    read_back = sum(size(output.buffer.nbytes) for name, output in program.outputs.items() if name not in kept)
+    uploaded = sum(nbytes for nbytes, is_resident in inputs if not is_resident)
+    return uploaded + read_back, [nbytes for nbytes, is_resident in inputs if is_resident]
+
+
+def require_gain(island: GpuIsland, run: Run, kept: Collection[str]) -> None:
+    """Raises Declined, with both estimates, unless the GPU should win. The outputs in `kept` stay on the GPU."""
     costs, plans = calibration(island.device), [piece.plan for piece in run.pieces]
+    crossing, resident = zip(*(_bus_bytes(piece, kept) for piece in run.pieces))
     cpu = sum(cpu_seconds(plan, os.cpu_count() or 1) for plan in plans)
+    cpu += sum(costs.round_trip + nbytes / costs.bus_bytes for sizes in resident for nbytes in sizes)
     # Each further term is measured only while the GPU is still ahead.
     gpu = costs.round_trip
     if gpu < cpu:
-        gpu += sum(plan.crossing_bytes for plan in plans) / costs.bus_bytes
+        gpu += sum(crossing) / costs.bus_bytes
     if gpu < cpu:
         encoding = sum(len(plan.workgroups) for plan in plans) * costs.dispatch
         gpu += max(encoding, sum(map(_gpu_work, plans)) / costs.quick_operations / _KERNEL_EFFICIENCY)
     if gpu >= cpu:
-        raise Declined(
-            f"auto: its island needs at least {gpu * 1e3:.2g} ms on the GPU, and about {cpu * 1e3:.2g} ms on the CPU"
-        )
+        estimates = f"at least {gpu * 1e3:.2g} ms on the GPU, and about {cpu * 1e3:.2g} ms on the CPU"
+        raise Declined(f"auto: its island needs {estimates}", Cause.SLOWER)

@@ -1,50 +1,41 @@
-"""A model made ready to run: its claims, its islands, and what happens when the GPU cannot or should not take one."""
+"""A graph made ready to run: its claims, its islands, and what happens when the GPU cannot or should not take one."""
 
 import copy
 import functools
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from ..cpu.island import CpuIsland, Oracle
-from ..cpu.saturation import may_saturate
-from ..errors import AdapterError, ClosedError, Declined, GpuFault, InputError, warn
+from ..cpu.island import Oracle
+from ..errors import AdapterError, Cause, ClosedError, Declined, GpuFault, InputError, Reason, warn
 from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
 from ..gpu.assumptions import broken_assumptions
 from ..gpu.calibration import calibration
 from ..gpu.device import Device
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
-from ..graph.graph import Graph, is_op
-from ..graph.partition import Island, partition
+from ..gpu.runner import NONE_KEPT, Kept
+from ..graph.graph import Graph
+from ..graph.partition import Island, Repetition, partition, pruned
 from ..lowering.claims import PLACEMENTS, Claims
-from ..ort.options import UNIT_FUSION, options_among, safe_options
+from ..lowering.island import Setting
 from . import cost
+from .cpu_islands import CpuIslands
 from .feeds import Feeds
 from .gpu_island import GpuIsland, Run
-from .profiling import Profiler
 from .providers import PROVIDER
-from .routes import Route, Routes
+from .routes import Family, Route, Routes
+from .settings import Settings
 
 _HEAVY_BYTES = 64 << 20  # of weights
-
-
-@dataclass
-class Settings:
-    placement: str = "auto"
-    adapter: int | str | None = None
-    options: onnxruntime.SessionOptions | None = None
-    providers: Sequence[Any] = ()  # onnxruntime's, for the CPU islands
-    cpu_only: str | None = None  # a reason to leave the GPU alone
-    disabled_optimizers: Collection[str] = ()
-    fallback: bool = True  # whether work moves to the CPU when the GPU fails
-    profiler: Profiler | None = None
+_MOST_REFUSALS = 64  # in one run; past that, such as for an empty batch, an island that has one more goes to the CPU
+_KEPT_SELECTIONS = 16  # of outputs
 
 
 class Executed(NamedTuple):
@@ -52,17 +43,30 @@ class Executed(NamedTuple):
 
     island: Island
     run: Run | None  # None on the CPU
-    reason: str | None  # why an island that was claimed ran on the CPU
+    reason: Reason | None  # why an island that was claimed ran on the CPU
+
+
+class Latest(NamedTuple):
+    route: Route
+    steps: list[Executed]
+    refused: dict[ir.Node, Reason]  # the nodes that these inputs took out of their islands
+
+
+@dataclass
+class Request:
+    """One run in progress."""
+
+    values: dict[ir.Value, Any]  # each island adds its outputs
+    run_options: onnxruntime.RunOptions | None = None
+    kept: Kept = field(default_factory=dict)
+    weighs: bool = False  # whether an island goes to the GPU only if that should be faster
+    is_alone: bool = False  # whether there is just one island
+    refused: dict[ir.Node, Reason] = field(default_factory=dict)
 
 
 @functools.cache
 def say_once(message: str) -> None:
     warn(message)
-
-
-def _keep_only(on_cpu: dict[Island, CpuIsland], route: Route) -> None:
-    for island in {*on_cpu} - {replace(island, on_gpu=False) for island in route.islands}:
-        on_cpu.pop(island, None)
 
 
 class Engine:
@@ -71,52 +75,52 @@ class Engine:
             raise InputError(f"placement is {settings.placement!r}, not one of {', '.join(PLACEMENTS)}")
         self.graph, self.settings = graph, settings
         self.oracle = Oracle(graph)
-        self.inputs = {str(value.name): value for value in graph.inputs}
+        self.feeds = Feeds(graph.inputs)
         self.adapter: Adapter | None = None
         self.device: Device | None = None
-        self.cpu_reason = settings.cpu_only or self._open_device()
+        self.cpu_reason = Reason(settings.cpu_only) if settings.cpu_only else self._open_device()
         self.is_closed = False
-        self._feeds = Feeds(self.inputs)
+        self.latest: Latest | None = None
         self._lock = threading.Lock()
-        self._on_cpu: dict[Island, CpuIsland] = {}
+        self._outputs = {str(value.name): value for value in graph.outputs}
         self._on_gpu: dict[Island, GpuIsland] = {}
-        self._faults: dict[Island, str] = {}
+        self._faults: dict[Island, Reason] = {}
+        self._splits: dict[tuple[Island, ir.Node], tuple[list[Island], dict[ir.Node, Reason]]] = {}
+        self._routes: dict[tuple[ir.Value, ...], Routes] = {}
         self.claims = self._claim(self.device) if self.device else None
-        islands = self.claims.islands() if self.claims else partition(graph, (), units=False, keep_cpu_units=False)
-        self.route = Route(islands, is_settled=settings.placement != "auto" or not any(i.on_gpu for i in islands))
-        self._routes = None
-        if self.claims and not self.route.is_settled:
-            weights = sum(stored.nbytes for value in graph.users if (stored := graph.stored(value)) is not None)
-            is_heavy = weights > _HEAVY_BYTES and not settings.profiler  # which needs every session until its end
-            self._routes = Routes(self.route, self.claims, is_heavy, functools.partial(_keep_only, self._on_cpu))
-        self.latest: tuple[Route, list[Executed]] | None = None
+        on_host = self.claims.on_host if self.claims else ()
+        self.setting = Setting(graph, self.oracle, on_host, fuses=settings.placement != "qdq")
+        self.islands = self.claims.islands() if self.claims else partition(graph, (), Repetition())
+        self.cpu_islands = CpuIslands(graph, settings, splits_units=bool(self.claims) and settings.placement == "qdq")
         # Outputs belong to the caller, so those that are inputs or constants too are copied.
-        self._borrowed = [v for v in graph.outputs if v.producer() is None or graph.is_constant(v)]
-        for island in islands:
-            if not island.on_gpu:
-                self.cpu_island(island).prepare({})
+        self._borrowed = {value for value in graph.outputs if value.producer() is None or graph.is_constant(value)}
 
-    def _open_device(self) -> str | None:
+    def open_cpu_islands(self) -> None:
+        """Ahead of the first run, so that a fault of the model is found when it is opened."""
+        for island in self.islands:
+            if not island.on_gpu:
+                self.cpu_islands.get(island, is_alone=len(self.islands) == 1).prepare({})
+
+    def _open_device(self) -> Reason | None:
         """The reason to run everything on the CPU, if there is one."""
         self.adapter = find_adapter(self.settings.adapter)
         if self.adapter is None:
-            reason = "no WebGPU adapter was found"
-        elif self.adapter.is_software and self.settings.placement == "auto":
+            return self._leave_the_gpu("no WebGPU adapter was found", Cause.NO_ADAPTER)
+        if self.adapter.is_software and self.settings.placement == "auto":
             reason = f"{self.adapter} is a software adapter, slower than the CPU; placement 'all' uses it anyway"
-        else:
-            try:
-                self.device = open_device(self.adapter)
-                if self.settings.placement == "auto":
-                    calibration(self.device).prepare()
-                return None
-            except GpuFault as fault:
-                reason = f"{self.adapter} cannot be opened: {fault}"
-        return self._leave_the_gpu(reason)
+            return self._leave_the_gpu(reason, Cause.SOFTWARE_ADAPTER)
+        try:
+            self.device = open_device(self.adapter)
+            if self.settings.placement == "auto":
+                calibration(self.device).prepare()
+        except GpuFault as fault:
+            return self._leave_the_gpu(f"{self.adapter} cannot be opened: {fault}", Cause.NO_ADAPTER)
+        return None
 
-    def _leave_the_gpu(self, reason: str) -> str:
+    def _leave_the_gpu(self, reason: str, code: Cause) -> Reason:
         self.device = None
         say_once(f"qdq_ep runs everything on the CPU: {reason}")
-        return reason
+        return Reason(reason, code)
 
     def _claim(self, device: Device) -> Claims | None:
         """An adapter takes its known-answer test only once a model has work for it."""
@@ -126,7 +130,8 @@ class Engine:
         try:
             broken = broken_assumptions(device) if claims.claimed else None
         except GpuFault as fault:
-            self.cpu_reason = self._leave_the_gpu(f"{self.adapter} cannot run its known-answer test: {fault}")
+            reason = f"{self.adapter} cannot run its known-answer test: {fault}"
+            self.cpu_reason = self._leave_the_gpu(reason, Cause.FLAWED_ADAPTER)
             return None
         return Claims(graph, placement, broken) if broken else claims
 
@@ -136,125 +141,128 @@ class Engine:
         if self.device:
             check_process(self.device.process)
 
-    @functools.cached_property
-    def _saturates(self) -> bool:
-        return may_saturate(self.graph)
-
-    def cpu_island(self, island: Island) -> CpuIsland:
-        """One that `auto` gives back as it is shares its onnxruntime sessions with the island that it becomes."""
-        key = replace(island, on_gpu=False) if island.on_gpu else island
-        if found := self._on_cpu.get(key):
-            return found
-        with self._lock:
-            self.check_usable()
-            is_alone = {*island.outputs, *self._borrowed}.issuperset(self.graph.outputs) and all(
-                value.producer() is None for value in island.inputs
-            )
-            if is_alone or self.settings.options:
-                options = safe_options(self.settings.options, self._saturates)
-            else:
-                options = options_among(len(self._on_cpu), self._saturates, self._widens_weights(island))
-            providers, disabled = self.settings.providers, self.settings.disabled_optimizers
-            if self.claims and self.settings.placement == "qdq":  # no unit is left whole, and half a one is slower
-                disabled = [*disabled, UNIT_FUSION]
-            made = CpuIsland(self.graph, key.nodes, key.outputs, options, providers, disabled_optimizers=disabled)
-            return self._on_cpu.setdefault(key, made)
-
-    def _widens_weights(self, island: Island) -> bool:
-        """Whether it dequantizes large weights for float work, which onnxruntime then does on every run."""
-        graph, inside = self.graph, set(island.nodes)
-        weights = [node for node in island.nodes if graph.is_weight(node) and graph.is_large(graph.reads[node][0])]
-        readers = (user for node in weights for user in graph.users[node.outputs[0]] if user in inside)
-        sources = (graph.reads[reader][0].producer() for reader in readers)
-        return any(source not in inside or not is_op(source, "DequantizeLinear") for source in sources)
-
     def gpu_island(self, island: Island) -> GpuIsland:
         assert self.device
         check_process(self.device.process)
         with self._lock:
             self.check_usable()
             if island not in self._on_gpu:
-                fuse = self.settings.placement != "qdq"
-                self._on_gpu[island] = GpuIsland(self.graph, island, self.oracle, self.device, fuse)
+                self._on_gpu[island] = GpuIsland(self.setting, island, self.device)
             return self._on_gpu[island]
-
-    @property
-    def cpu_islands(self) -> list[CpuIsland]:
-        return list(self._on_cpu.values())
 
     @property
     def gpu_islands(self) -> list[GpuIsland]:
         return list(self._on_gpu.values())
 
+    def _routes_to(self, outputs: tuple[ir.Value, ...]) -> Routes:
+        if found := self._routes.get(outputs):
+            return found
+        graph, claims = self.graph, self.claims
+
+        def without(declined: Collection[ir.Node] | None) -> list[Island]:
+            assert claims
+            return pruned(graph, claims.islands(claims.claimed if declined is None else declined), outputs)
+
+        islands = pruned(graph, self.islands, outputs)
+        is_settled = self.settings.placement != "auto" or not any(island.on_gpu for island in islands)
+        # A profiler needs every session until its end.
+        is_heavy = not is_settled and not self.settings.profiler and graph.weight_bytes(graph.nodes) > _HEAVY_BYTES
+        routes = Routes(Route(islands, is_settled=is_settled), without, is_heavy, self.cpu_islands.keep_only)
+        with self._lock:
+            if len(self._routes) >= _KEPT_SELECTIONS:  # the islands of the others go too, and are made again if needed
+                self._routes.clear()
+                self._on_gpu = {island: on for island, on in self._on_gpu.items() if island in self.islands}
+                if not self.settings.profiler:
+                    self.cpu_islands.keep_only(self.islands)
+            return self._routes.setdefault(outputs, routes)
+
     def run(
-        self, feed: Mapping[str, Any], run_options: onnxruntime.RunOptions | None = None, resident: bool = False
-    ) -> list[Any]:
-        """The graph's outputs. With `resident`, those that a GPU island makes stay on the GPU."""
+        self, feed: Mapping[str, Any], names: Sequence[str] | None = None,
+        run_options: onnxruntime.RunOptions | None = None, kept: Kept = NONE_KEPT,
+    ) -> list[Any]:  # fmt: skip
+        """The named outputs, or all. Those in `kept` stay on the GPU, if a GPU island makes them."""
         self.check_usable()
-        values = self._feeds.check(feed)
-        route = self.route
-        if self._routes:
-            shapes = tuple([getattr(values[value], "shape", None) for value in self.graph.inputs])
-            route = self._routes.find(shapes)
-        executed = [
-            self.run_island(island, values, run_options, resident, not route.is_settled) for island in route.islands
-        ]
-        self.latest = route, executed
-        if self._routes and not route.is_settled:
-            given_back = {step.island: step.reason for step in executed if step.reason}
-            self._routes.settle(shapes, given_back, [step.island for step in executed if step.run])
-        for value in self._borrowed:
-            result = values[value] if value in values else self.graph.constant(value)
-            if isinstance(result, GpuArray):
-                values[value] = result if resident else np.asarray(result)
-            else:
-                values[value] = np.array(result) if isinstance(result, np.ndarray) else copy.deepcopy(result)
-        return [values[value] for value in self.graph.outputs]
+        inputs = self.feeds.check(feed).values()
+        outputs = tuple([self._outputs[name] for name in names] if names else self.graph.outputs)
+        routes = self._routes_to(outputs)
+        route = routes.find(inputs, kept)
+        values = dict(zip(self.graph.inputs, inputs))
+        request = Request(values, run_options, kept, not route.is_settled, len(route.islands) == 1)
+        steps = [step for island in route.islands for step in self.run_island(island, request)]
+        self.latest = Latest(route, steps, request.refused)
+        if not route.is_settled:
+            routes.settle(Family.of(inputs, kept), _given_back(self.latest), any(step.run for step in steps))
+        return [self._borrow(value, request) if value in self._borrowed else values[value] for value in outputs]
 
-    def run_island(
-        self, island: Island, values: dict[ir.Value, Any], run_options: onnxruntime.RunOptions | None = None,
-        resident: bool = False, weigh: bool = False,
-    ) -> Executed:  # fmt: skip
-        """Adds the island's outputs to `values`. With `weigh`, it goes to the GPU only if that should be faster."""
-        reason = self._faults.get(island) if island.on_gpu else None
-        if island.on_gpu and not reason:
-            if run_options and run_options.terminate:
-                raise InputError(f"{self.graph.label}: the run options' terminate flag is set")
-            try:
-                return Executed(island, self._run_on_gpu(island, values, resident, weigh), None)
-            except Declined as declined:
-                reason = str(declined)
-            except GpuFault as fault:
-                reason = self._give_up(island, fault)
-        inputs = {v: np.asarray(x) if isinstance(x := values[v], GpuArray) else x for v in island.inputs}
-        values.update(zip(island.outputs, self.cpu_island(island).run(inputs, run_options)))
-        return Executed(island, None, reason)
+    def _borrow(self, value: ir.Value, request: Request) -> Any:
+        result = request.values[value] if value in request.values else self.graph.constant(value)
+        if isinstance(result, GpuArray):
+            return result.shared() if value.name in request.kept else np.asarray(result)
+        return np.array(result) if isinstance(result, np.ndarray) else copy.deepcopy(result)
 
-    def _run_on_gpu(self, island: Island, values: dict[ir.Value, Any], resident: bool, weigh: bool) -> Run:
-        profiler = self.settings.profiler
+    def run_island(self, island: Island, request: Request) -> list[Executed]:
+        """It runs in parts if the inputs rule out the kernel of some node."""
+        pending, steps = [island], []
+        while pending:
+            part = pending.pop()
+            step = self._try_the_gpu(part, request) if part.on_gpu else Executed(part, None, None)
+            if step.reason and step.reason.node and len(request.refused) < _MOST_REFUSALS:
+                parts, along = self._split(part, step.reason.node)
+                request.refused |= {step.reason.node: step.reason, **along}
+                request.is_alone &= len(parts) == 1
+                pending += reversed(parts)
+                continue
+            if not step.run:
+                values = request.values
+                inputs = {v: np.asarray(x) if isinstance(x := values[v], GpuArray) else x for v in part.inputs}
+                results = self.cpu_islands.run(part, inputs, request.run_options, request.is_alone)
+                values.update(zip(part.outputs, results))
+            steps.append(step)
+        return steps
+
+    def _split(self, island: Island, node: ir.Node) -> tuple[list[Island], dict[ir.Node, Reason]]:
+        assert self.claims
+        if (island, node) not in self._splits:
+            self._splits[island, node] = self.claims.around(island, node)
+        return self._splits[island, node]
+
+    def _try_the_gpu(self, island: Island, request: Request) -> Executed:
+        if reason := self._faults.get(island):
+            return Executed(island, None, reason)
+        if request.run_options and request.run_options.terminate:
+            raise InputError(f"{self.graph.label}: the run options' terminate flag is set")
+        try:
+            return Executed(island, self._run_on_gpu(island, request).without_inputs(), None)
+        except Declined as declined:
+            return Executed(island, None, declined.reason)
+        except GpuFault as fault:
+            return Executed(island, None, self._give_up(island, fault))
+
+    def _run_on_gpu(self, island: Island, request: Request) -> Run:
+        profiler, values = self.settings.profiler, request.values
         start = time.time_ns() if profiler else 0
         on_gpu = self.gpu_island(island)
-        run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=resident)
+        run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=bool(request.kept))
         with deferred_interrupts():
-            if weigh:
-                cost.require_gain(on_gpu, run)
-            results = on_gpu.run(run, resident)
-        values.update((value, results[str(value.name)]) for value in island.outputs)
+            if request.weighs:
+                cost.require_gain(on_gpu, run, request.kept)
+            results = on_gpu.run(run, request.kept)
+        values.update([(value, results[str(value.name)]) for value in island.outputs])
         if profiler:
             name = f"{self.graph.names[island.nodes[-1]]}_kernel_time"
             profiler.record(name, start, op_name="Island", provider=PROVIDER, nodes=len(island.nodes))
         return run
 
-    def _give_up(self, island: Island, fault: GpuFault) -> str:
-        reason = f"the GPU failed: {fault}"
+    def _give_up(self, island: Island, fault: GpuFault) -> Reason:
+        reason = Reason(f"the GPU failed: {fault}", Cause.GPU_FAULT)
         if not self.settings.fallback:
-            raise AdapterError(reason) from fault
+            raise AdapterError(reason.text) from fault
         with self._lock:
             is_first = not self._faults
             self._faults[island] = reason
             self._on_gpu.pop(island, None)
         if is_first:
-            warn(f"qdq_ep moves work to the CPU: {reason}")
+            warn(f"qdq_ep moves work to the CPU: {reason.text}")
         return reason
 
     def trim(self) -> None:
@@ -262,9 +270,6 @@ class Engine:
         self.check_usable()
         for island in self.gpu_islands:
             island.trim()
-        for step in self.latest[1] if self.latest else ():
-            if step.run:  # `explain` needs its plans, but not its inputs, which may lie on the GPU
-                step.run.pieces[:] = [piece._replace(inputs={}) for piece in step.run.pieces]
 
     def close(self) -> None:
         if not self.is_closed:
@@ -272,6 +277,17 @@ class Engine:
             with self._lock:
                 self.is_closed = True
                 self._on_gpu.clear()
-                self._on_cpu.clear()
-                self.oracle = Oracle(self.graph)
+                self.cpu_islands.keep_only(())
+                self.setting.memory.clear()
+                self.oracle.forget()
                 self.graph.release()
+
+
+def _given_back(latest: Latest) -> dict[ir.Node, Reason]:
+    """What should stay on the CPU for inputs like these. What only their very values or sizes ruled out should not."""
+    if not any(step.reason and step.reason.code in (Cause.SLOWER, Cause.GPU_FAULT) for step in latest.steps):
+        return {}
+    declined = {node: step.reason for step in latest.steps if step.reason for node in step.island.nodes}
+    for node in (node for step in latest.steps if step.run for node in step.island.nodes):
+        declined.pop(node, None)
+    return declined | latest.refused

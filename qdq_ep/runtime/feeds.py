@@ -18,7 +18,6 @@ from ..graph.declared import stated_shape
 
 # Windows has no sysconf, and needs no check: it never promises memory that it lacks.
 _MEMORY_BYTES = inf if os.name == "nt" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-_REMEMBERED_FEEDS = 1024
 
 
 class Holder:
@@ -89,40 +88,55 @@ def check_value(value: ir.Value, given: Any) -> Any:
         advice = _advice(given.shape, stated)
         raise InputError(f"input {value.name!r} has shape {list(given.shape)}, but the model takes [{shown}]{advice}")
     require_memory(f"input {value.name!r}", given.shape, given.dtype)
-    return native(given)
+    return given if isinstance(given, GpuArray) else native(given)
 
 
-def check_feed(inputs: Mapping[str, ir.Value], feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
-    if not isinstance(feed, Mapping):
-        raise InputError(f"the feed is a dict from input names to arrays, not {type(feed).__name__}")
-    for name in feed:
-        if name not in inputs:
-            raise unknown_name("input", name, inputs)
-    missing = [
-        name for name, value in inputs.items() if name not in feed and not isinstance(value.type, ir.OptionalType)
-    ]
-    if missing:
-        raise InputError(f"the feed lacks input {', '.join(map(repr, missing))}")
-    return {value: check_value(value, feed.get(name)) for name, value in inputs.items()}
+class Checked(dict[str, Any]):
+    """A feed that has passed: an array for each input of the model, in their order."""
+
+
+class _Form:
+    """What an input takes, in a form that is quick to test."""
+
+    def __init__(self, value: ir.Value) -> None:
+        is_plain = isinstance(value.type, ir.TensorType) and value.dtype not in (None, ir.DataType.STRING)
+        self._value, self._dtype = value, value.dtype.numpy() if is_plain and value.dtype else None
+        self._stated = stated_shape(value)
+        self._passed: tuple[int, ...] | None = None  # the latest shape that did
+
+    def check(self, given: Any) -> Any:
+        array = given.array if isinstance(given, Holder) else given
+        if type(array) in (np.ndarray, GpuArray) and array.dtype is self._dtype:
+            if array.shape == self._passed:
+                return array
+            if (not self._stated or _fits(array.shape, self._stated)) and 8 * array.size <= _MEMORY_BYTES:
+                self._passed = array.shape
+                return array
+        return check_value(self._value, given)
 
 
 class Feeds:
-    """`check_feed`, in a microsecond for plain arrays of the types and shapes that it has passed before."""
+    def __init__(self, inputs: Iterable[ir.Value]) -> None:
+        self._inputs = {str(value.name): value for value in inputs}
+        self._forms = {name: _Form(value) for name, value in self._inputs.items()}
 
-    def __init__(self, inputs: Mapping[str, ir.Value]) -> None:
-        self._inputs = inputs
-        self._passed: dict[tuple, list[ir.Value]] = {}
+    def _check_names(self, feed: Mapping[str, Any]) -> None:
+        if not isinstance(feed, Mapping):
+            raise InputError(f"the feed is a dict from input names to arrays, not {type(feed).__name__}")
+        for name in feed:
+            if name not in self._inputs:
+                raise unknown_name("input", name, self._inputs)
+        needed = (name for name, value in self._inputs.items() if not isinstance(value.type, ir.OptionalType))
+        if missing := [name for name in needed if name not in feed]:
+            raise InputError(f"the feed lacks input {', '.join(map(repr, missing))}")
 
-    def check(self, feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
-        if type(feed) is not dict:
-            return check_feed(self._inputs, feed)
-        key = tuple([(name, x.dtype, x.shape) if type(x) is np.ndarray else None for name, x in feed.items()])
-        if order := self._passed.get(key):
-            return dict(zip(order, feed.values()))
-        values = check_feed(self._inputs, feed)
-        order = [self._inputs[name] for name in feed]
-        if None not in key and len(feed) == len(values) and all(values[v] is x for v, x in zip(order, feed.values())):
-            if len(self._passed) >= _REMEMBERED_FEEDS:
-                self._passed = {}
-            self._passed[key] = order
-        return values
+    def check(self, feed: Mapping[str, Any]) -> Checked:
+        if type(feed) is Checked:
+            return feed
+        if type(feed) is not dict or feed.keys() != self._forms.keys():
+            self._check_names(feed)
+        return Checked({name: form.check(feed.get(name)) for name, form in self._forms.items()})
+
+
+def check_feed(inputs: Sequence[ir.Value], feed: Mapping[str, Any]) -> dict[ir.Value, Any]:
+    return dict(zip(inputs, Feeds(inputs).check(feed).values()))

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from .. import dtypes
+from ..graph.passes.tables import LOOKUP, POINTWISE
 from ..ops.registry import OPS, Op
-from ..ops.tables import POINTWISE
 
 _HEADER = """\
 # Ops
@@ -30,7 +30,7 @@ def _types(op: Op) -> str:
 
 def op_table() -> str:
     rows = defaultdict(list)
-    for (domain, name), op in sorted(OPS.items()):
+    for (domain, name), op in sorted((key, op) for key, op in OPS.items() if key != LOOKUP):
         rows[domain or "ai.onnx", not op.quantized, _types(op)].append(
             name + f" (opset {op.since} on)" * (op.since > 7)
         )
@@ -43,7 +43,9 @@ def op_table() -> str:
         "Gemm sum in int32 when they have those, and in float32 otherwise.",
         "Between an 8-bit DequantizeLinear and QuantizeLinear, any chain of these ops on one varying input, with "
         f"scalar constants, is one exact table: {', '.join(POINTWISE)}.",
-        "Any op whose inputs follow from shapes and constants alone is evaluated on the host, inside the island.",
+        "Any op whose inputs follow from shapes and constants alone is evaluated on the host, inside the island. So is "
+        "arithmetic on small fed inputs that gives a size or a bound.",
+        "An If whose condition follows from those is replaced by its chosen branch.",
     )
     return "\n\n".join(["\n".join([_HEADER, *lines]), *notes])
 

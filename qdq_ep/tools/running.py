@@ -5,10 +5,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ..graph.graph import is_op
 from ..graph.load import ModelSource
-from ..runtime.engine import Engine, Executed
+from ..ops.registry import Work, does, is_exact
+from ..runtime.engine import Engine, Executed, Request
 from ..runtime.feeds import check_feed
 from ..session import InferenceSession
+
+LONE_QDQ = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
 Feed = Mapping[str, Any]
 Subject = ModelSource | InferenceSession
@@ -31,11 +35,19 @@ def adapter_name(engine: Engine) -> str | None:
     return str(engine.adapter) if engine.device else None
 
 
-def settled_run(engine: Engine, feed: Feed) -> tuple[list[Executed], dict[ir.Value, Any]]:
+def settled_run(
+    session: InferenceSession, feed: Feed, outputs: Sequence[str] | None = None
+) -> tuple[Engine, list[Executed], Request]:
     """The islands as later runs will find them, and every value that enters or leaves one."""
-    engine.run(feed)
+    session.run(outputs, feed)
+    engine = session.engine_for(feed)
     assert engine.latest
-    if not engine.latest[0].is_settled:
-        engine.run(feed)
-    values = check_feed(engine.inputs, feed)
-    return [engine.run_island(step.island, values) for step in engine.latest[1]], values
+    if not engine.latest.route.is_settled:
+        engine.run(feed, outputs)
+    request = Request(check_feed(engine.graph.inputs, feed))
+    return engine, [step for ran in engine.latest.steps for step in engine.run_island(ran.island, request)], request
+
+
+def main_node(nodes: Sequence[ir.Node]) -> ir.Node:
+    """Of those that one kernel computes, the one that does the most work."""
+    return min(nodes, key=lambda node: (not does(node, Work.MULTIPLIES), is_exact(node), is_op(node, *LONE_QDQ)))

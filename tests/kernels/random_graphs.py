@@ -148,8 +148,9 @@ def check_random_graph(seed, thorough):
     session = qdq_ep.InferenceSession(graph.model, placement="qdq" if seed % 8 == 0 else "all")
     for feed in graph.feeds():  # so that the last shape may meet a program that was traced for another
         outputs = session.run(None, feed)
-        assert any(step.run for step in session.engine.latest[1])
-        assert [step.reason for step in session.engine.latest[1] if step.reason] == []
+        assert any(step.run for step in session.engine.latest.steps)
+        assert [step.reason for step in session.engine.latest.steps if step.reason] == []
+        assert not session.engine.latest.refused
     for ours, expected in zip(outputs, oracle(graph.model, feed), strict=True):
         assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
         thorough |= not np.allclose(ours, expected, rtol=1e-6, atol=1e-6)

@@ -13,6 +13,7 @@ from qdq_ep.errors import Declined
 from qdq_ep.graph.graph import is_op
 from qdq_ep.lowering import claims
 from qdq_ep.runtime import gpu_island
+from qdq_ep.runtime.engine import Request
 from qdq_ep.runtime.feeds import check_feed
 from qdq_ep.tools.compare.verdict import verify
 
@@ -185,8 +186,9 @@ def are_close(ours, expected, tolerance=1e-4):
 
 def assert_rows_apart(history, session, feed, outputs, expected):
     """A cut batch gives what its pieces give alone, and so does the oracle."""
-    (step,) = session.engine.latest[1]
-    feeds = [feed | dict(piece.inputs) for piece in step.run.pieces]
+    (step,) = session.engine.latest.steps
+    inputs = {value.name: feed[value.name] for value in step.island.inputs}
+    feeds = [feed | dict(piece.inputs) for piece in session.engine.gpu_island(step.island).prepare(inputs).pieces]
     with mock.patch.object(gpu_island, "_overlapped_pieces", lambda *_: 1):
         for ours, *parts in zip(outputs, *(session.run(None, part) for part in feeds)):
             np.testing.assert_array_equal(ours, np.concatenate(parts))
@@ -196,10 +198,10 @@ def assert_rows_apart(history, session, feed, outputs, expected):
 
 def assert_cpu_islands_are_right(engine, feed):
     """onnxruntime's fused units may take a step, which cascades. So only what comes before a second one is judged."""
-    graph, values = engine.graph, check_feed(engine.inputs, feed)
-    for step in engine.latest[1]:
+    graph, values = engine.graph, check_feed(engine.graph.inputs, feed)
+    for step in engine.latest.steps:
         island = step.island
-        if engine.run_island(island, values).run:
+        if engine.run_island(island, Request(values))[0].run:
             continue
         literal = engine.oracle(island.nodes, {value: values[value] for value in island.inputs}, island.outputs)
         for value, expected in zip(island.outputs, literal):
@@ -216,10 +218,9 @@ def check_run(history, session, feed):
     except qdq_ep.InputError:
         return  # such as a window that is larger than what a Slice left
     outputs = session.run(None, feed)
-    steps = session.engine.latest[1]
-    reasons = [step.reason for step in steps if step.reason and not RIGHTFUL.search(step.reason)]
-    # A view of a DequantizeLinear may join an earlier island than the Conv that reads it.
-    assert not [reason for reason in reasons if not (steps[1:] and "do not reach it" in reason)], reasons
+    steps = session.engine.latest.steps
+    reasons = [*session.engine.latest.refused.values(), *(step.reason for step in steps if step.reason)]
+    assert [reason for reason in reasons if not RIGHTFUL.search(reason.text)] == []
     if all(are_close(*pair).all() for pair in [*zip(outputs, expected, strict=True)]):
         return
     if len(steps) == 1 and steps[0].run and steps[0].run.pieces[1:]:
@@ -242,7 +243,7 @@ def check_random_history(seed):
         check_kernel(graph, node)
 
     def count_pieces(plan, inputs):
-        return pieces if len(session.engine.route.islands) == 1 else 1
+        return pieces if len(session.engine.islands) == 1 else 1
 
     with warnings.catch_warnings(action="error", category=qdq_ep.FallbackWarning):
         with mock.patch.object(claims, "check_kernel", check_unless_barred):

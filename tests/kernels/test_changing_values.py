@@ -75,19 +75,18 @@ def test_the_first_rows_of_weights_need_one_program_for_similar_lengths():
     for depth in (9, 17, 33, 64):
         feed = {"input0": net.codes((3, depth))}
         np.testing.assert_allclose(session.run(None, feed)[0], oracle(model, feed)[0], rtol=1e-5, atol=1e-5)
-        programs.add(session.engine.latest[1][0].run.traced.program)
+        programs.add(session.engine.latest.steps[0].run.traced.program)
     assert len(programs) <= 2
 
 
 def test_constant_weights_are_packed_once_for_all_programs():
     net = Net()
-    session = qdq_ep.InferenceSession(
-        net.model(net.op("Conv", image(net), net.weights(4, 4, 1, 1), net.normal(4))), placement="all"
-    )
+    y = net.op("Conv", image(net), net.weights(4, 4, 1, 1), net.normal(4))
+    session = qdq_ep.InferenceSession(net.model(net.op("Squeeze", y)), placement="all")
     programs = []
     for batch in (1, 200):
         session.run(None, {"input0": net.codes((batch, 4, 5, 5))})
-        programs.append(session.engine.latest[1][0].run.traced.program)
+        programs.append(session.engine.latest.steps[0].run.traced.program)
     assert programs[0] is not programs[1]
     assert set(programs[0].constants) == set(programs[1].constants)
 
@@ -122,7 +121,7 @@ def pieces_of(build):
     session = qdq_ep.InferenceSession(model, placement="all")
     np.testing.assert_allclose(session.run(None, net.feed)[0], oracle(model, net.feed)[0], rtol=1e-5, atol=1e-5)
     assert_on_gpu(session)
-    return len(session.engine.latest[1][0].run.pieces)
+    return len(session.engine.latest.steps[0].run.pieces)
 
 
 @pytest.mark.parametrize("case", BATCHES)
@@ -178,8 +177,8 @@ def test_a_size_beyond_int32_leaves_the_gpu(count):
     for n in (2, 3, 1, 5):
         feed = {"input0": net.codes((n, 1))}
         assert_identical(session.run(None, feed)[0], oracle(model, feed)[0])
-        assert bool(kernels(session)) == (n < 3)
-    assert "int64" in session.explain()[0].reason
+        assert any("int64" in record.reason for record in session.explain() if record.reason) == (n >= 3)
+        assert kernels(session) or n >= 3
 
 
 def test_fed_weights_and_scales_pass_the_verdict_each_time():

@@ -28,7 +28,7 @@ def test_dequantize_linear_fixture(shared, index):
     model, feed = cases[index].build()
     largest = 4 * feed["x"].size
     session = qdq_ep.InferenceSession(model, placement="all")
-    if largest >= session.engine.device.limits.buffer_bytes:
+    if largest >= session.engine.device.target.buffer_bytes:
         session.run(None, feed)
         assert "larger than the adapter can" in session.explain()[0].reason
         return

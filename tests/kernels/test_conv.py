@@ -6,7 +6,9 @@ import pytest
 from support import Net, check, check_exact, f32, kernels, oracle
 
 import qdq_ep
-from qdq_ep.ops import tiles
+from qdq_ep.compiler.schedule import tiles
+from qdq_ep.compiler.schedule.gemm import Gemm
+from qdq_ep.compiler.target import Target
 
 
 def geometry(rng):
@@ -71,17 +73,17 @@ def test_conv_transpose_output_shape():
 
 
 TILES = {
-    tiles.choose_tile(1, rows, quads, steps, form, tiles.Limits())
+    tiles.fitted(choose(1, rows, quads, steps), Target())
     for rows in (1, 8, 50, 3000, 200_000)
     for quads in (4, 16, 96)
     for steps in (1, 4, 40, 200)
-    for form in ("window", "float")
+    for choose in (tiles.for_packed, tiles.for_expressions)
 }
 
 
 @pytest.mark.parametrize("tile", sorted(TILES), ids=lambda tile: "-".join(map(str, tile)))
 def test_every_tile_on_ragged_shapes(monkeypatch, tile):
-    monkeypatch.setattr(tiles, "choose_tile", lambda *_: tile)
+    monkeypatch.setattr(Gemm, "default", lambda *_: tile)
     net = Net()
     x, w = net.input(net.codes((3, 22, 9, 7))), net.codes((70, 22, 3, 3))
     y = net.op("ConvInteger", x, w, np.uint8(9), np.uint8(131), pads=[1, 1, 1, 1])
@@ -146,7 +148,7 @@ def test_a_batch_past_the_binding_limit_runs_in_pieces(small_bindings):
     net = Net()
     x = net.input(net.codes((37, 4, 12, 12)), ["batch", 4, 12, 12])
     session = check_exact(net.model(net.op("ConvInteger", x, net.codes((16, 4, 3, 3)))), net.feed)
-    assert len(session.engine.latest[1][0].run.pieces) > 1
+    assert len(session.engine.latest.steps[0].run.pieces) > 1
 
 
 def test_a_batch_whose_rows_interact_is_never_cut(small_bindings):

@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Net, assert_identical, check, check_exact, f32, kernels, oracle
+from support import Net, assert_identical, check, check_exact, f32, is_one_table, kernels, oracle
 
 import qdq_ep
-from qdq_ep.ops.tables import POINTWISE
+from qdq_ep.graph.passes.tables import POINTWISE
 
 BINARY = ("Add", "Sub", "Mul")
 
@@ -27,7 +27,7 @@ def test_binary_unit_on_every_pair_of_codes(op_type, types):
     parameters = [(scale, net.codes(len(scales), dtype)) for scale, dtype in zip(np.transpose(scales), types)]
     operands = [net.dq(net.input(np.stack([grid] * len(scales))), *p, axis=0) for grid, p in zip(grids, parameters)]
     y = net.q(net.op(op_type, *operands), *parameters[2], axis=0)
-    assert kernels(check_exact(net.model(y), net.feed)) == ["elementwise.qdq_binary"]
+    assert kernels(check_exact(net.model(y), net.feed)) == ["elementwise.map"]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_binary_unit_broadcasts(shapes):
     net = Net()
     operands = [net.activations(*shape) for shape in shapes]
     session = check_exact(net.model(net.q(net.op("Sub", *operands))), net.feed)
-    assert kernels(session) == ["elementwise.qdq_binary"] * (0 not in shapes[0])
+    assert kernels(session) == ["elementwise.map"] * (0 not in shapes[0])
 
 
 def test_a_symbolic_axis_broadcasts_only_in_the_runs_where_it_is_one():
@@ -60,14 +60,14 @@ def test_any_activation_is_an_exact_table(op_type):
     x = net.dq(net.input(np.arange(-128, 128, dtype=np.int8).reshape(2, 128)), 0.03, np.int8(-9))
     domain = "com.microsoft" if op_type in ("FastGelu", "QuickGelu") else ""
     y = net.op(op_type, x, *[f32(1.7)] * (op_type in TAKES_CONSTANT), domain=domain)
-    assert kernels(check_exact(net.model(net.q(y, 0.02)), net.feed)) == ["elementwise.table"]
+    assert is_one_table(check_exact(net.model(net.q(y, 0.02)), net.feed))
 
 
 def test_silu_with_a_quantized_sigmoid_is_one_table():
     net = Net()
     x = net.activations(3, 300)
     y = net.q(net.op("Mul", x, net.qdq(net.op("Sigmoid", x), 1 / 255, np.uint8(0))))
-    assert kernels(check_exact(net.model(y), net.feed)) == ["elementwise.table"]
+    assert is_one_table(check_exact(net.model(y), net.feed))
 
 
 def test_a_table_cannot_pass_through_a_node_on_the_cpu():
@@ -90,7 +90,7 @@ def test_float_glue(op_type):
     x = net.op("Mul", net.activations(2000), net.input(values))
     x = net.op("Add", net.op("Abs", x), f32(1e-6)) if op_type in ("Sqrt", "Log", "Reciprocal") else x
     x = net.op("Clip", x, f32(-80), f32(80)) if op_type == "Exp" else x
-    assert kernels(check(net.model(net.op(op_type, x)), net.feed)) == ["elementwise.chain"]
+    assert kernels(check(net.model(net.op(op_type, x)), net.feed)) == ["elementwise.map"]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_quantized_batch_normalization_is_one_dispatch(activation):
     net = Net()
     y = net.op("BatchNormalization", net.activations(2, 5, 7, 9), *statistics(net, [5]))
     y = net.op(activation, y, *[f32(0), f32(6)] * (activation == "Clip")) if activation else y
-    assert kernels(check(net.model(net.q(y)), net.feed)) == ["batch_normalization.qdq"]
+    assert kernels(check(net.model(net.q(y)), net.feed)) == ["batch_normalization.vec4_cross_channel"]
 
 
 def test_float64_batch_normalization_goes_to_the_cpu():

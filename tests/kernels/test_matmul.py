@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Net, check, check_exact, f32, kernels
+from support import Net, check, check_exact, f32, kernels, weight_bytes
 
 MS = "com.microsoft"
 SHAPES = [
@@ -16,6 +16,10 @@ SHAPES = [
     ((3, 4, 19), (19,)),
     ((1, 1), (1, 1)),
 ]
+
+
+def assert_sums_in_float(session):
+    assert {"matmul.float", "matmul.float_split"}.intersection(kernels(session))
 
 
 @pytest.mark.parametrize("constant", [True, False], ids=["constant", "varying"])
@@ -36,7 +40,7 @@ def test_eight_bit_products(shapes, dtypes, constant):
 def test_float_products(shapes):
     net = Net()
     y = net.op("MatMul", net.activations(*shapes[0]), net.input(net.normal(*shapes[1])))
-    assert "matmul.float" in kernels(check(net.model(y), net.feed))
+    assert_sums_in_float(check(net.model(y), net.feed))
 
 
 def test_nan_in_one_row_stays_there():
@@ -63,7 +67,7 @@ def test_gemm(seed):
 def test_weights_scaled_along_the_depth_are_dequantized_in_the_kernel():
     net = Net()
     y = net.op("MatMul", net.activations(4, 12), net.weights(12, 9, axis=0))
-    assert "matmul.weight_only" in kernels(check(net.model(y), net.feed))
+    assert_sums_in_float(check(net.model(y), net.feed))
 
 
 @pytest.mark.parametrize("rows", [1, 70])
@@ -75,8 +79,8 @@ def test_blocked_weights(rows, code, depth, columns):
     codes, zero = (net.rng.integers(0, 8, shape).astype(code) for shape in ((depth, columns), blocks))
     w = net.op("DequantizeLinear", codes, abs(net.normal(*blocks)) + f32(0.1), zero, axis=0, block_size=16)
     session = check(net.model(net.op("MatMul", net.input(net.normal(rows, depth), ["rows", depth]), w)), net.feed)
-    assert ("matmul.weight_only_row" if rows == 1 else "matmul.weight_only") in kernels(session)
-    assert session.engine.gpu_islands[0].runner.weight_bytes < 2 * codes.size
+    assert_sums_in_float(session)
+    assert weight_bytes(session.engine.gpu_islands[0]) < 2 * codes.size
 
 
 @pytest.mark.parametrize("with_zero", [False, True])
@@ -88,7 +92,7 @@ def test_matmul_n_bits(bits, with_zero):
     zeros = net.codes((columns, -(-blocks * bits // 8))) if with_zero else None
     inputs = net.input(net.normal(2, 5, depth)), packed, scales, zeros, None, net.normal(columns)
     y = net.op("MatMulNBits", *inputs, K=depth, N=columns, bits=bits, block_size=32, domain=MS)
-    assert "matmul.weight_only" in kernels(check(net.model(y), net.feed))
+    assert_sums_in_float(check(net.model(y), net.feed))
 
 
 def test_dynamic_quantization_follows_each_length_with_one_program():
@@ -99,10 +103,10 @@ def test_dynamic_quantization_follows_each_length_with_one_program():
     y = net.op("Mul", net.op("Cast", sums, to=1), net.op("Mul", scale, abs(net.normal(20))))
     feeds = [{x: net.normal(2, length, 48) * f32(length)} for length in (9, 30, 7, 31, 12, 2)]
     session = check_exact(net.model(net.op("Add", y, net.normal(20))), *feeds)
-    program = session.engine.latest[1][0].run.traced.program
+    program = session.engine.latest.steps[0].run.traced.program
     session.run(None, feeds[1])
-    assert session.engine.latest[1][0].run.traced.program is program
-    assert len(program.dispatches) == 2
+    assert session.engine.latest.steps[0].run.traced.program is program
+    assert len(kernels(session)) == 2
 
 
 def test_onnxruntime_dynamic_spellings():

@@ -113,7 +113,7 @@ def test_an_embedding_reads_only_its_rows(order):
         )
     session = check_exact(net.model(y), net.feed, {ids: np.int64([[9] * 5])})
     assert len(kernels(session)) == 1
-    assert session.engine.gpu_islands[0].runner.activation_bytes < table.size
+    assert session.engine.gpu_islands[0].runner.memory.activation_bytes < table.size
 
 
 @pytest.mark.parametrize("index", [50, -51, 2**33])
@@ -137,7 +137,7 @@ def test_shape_arithmetic_stays_in_the_island():
     scaled = net.op("Mul", x, net.op("Floor", net.op("Sqrt", net.op("Cast", length, to=1))))
     model = net.model(net.op("Add", scaled, net.op("Unsqueeze", positions, [1])), net.op("Size", x), causal)
     session = check_exact(model, *({"input0": net.codes((2, size, 6))} for size in (5, 9, 1, 5)))
-    assert len(session.engine.latest[1]) == 1
+    assert len(session.engine.latest.steps) == 1
 
 
 def test_a_bias_computed_from_the_shape_follows_it():

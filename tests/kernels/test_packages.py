@@ -4,7 +4,8 @@ import pytest
 from support import check, kernels
 
 from qdq_ep.compiler import library
-from qdq_ep.tools.kernels.cases import read_cases, wgsl_of
+from qdq_ep.tools.kernels.cases import read_cases
+from qdq_ep.tools.kernels.rendering import wgsl_of
 
 VARIANTS = [variant for package in library.packages() for variant in library.variants(package)]
 CASES = {
@@ -22,7 +23,7 @@ def test_case_runs_its_kernels_correctly(case):
 
 
 def test_every_variant_is_exercised():
-    assert {variant.kernel for variant in VARIANTS} == {kernel for case in CASES.values() for kernel in case.kernels}
+    assert {variant.full_name for variant in VARIANTS} == {kernel for case in CASES.values() for kernel in case.kernels}
 
 
 def test_manifests_name_templates_that_exist():
@@ -33,9 +34,9 @@ def test_manifests_name_templates_that_exist():
 def test_benchmarks_name_real_variants(package):
     cases = read_cases(library.ROOT / package / "bench.json")
     assert cases
-    assert {kernel for case in cases for kernel in case.kernels} <= {v.kernel for v in library.variants(package)}
+    assert {kernel for case in cases for kernel in case.kernels} <= {v.full_name for v in library.variants(package)}
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.kernel)
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.full_name)
 def test_variant_renders_without_an_adapter(variant):
-    assert "fn main(" in wgsl_of(variant.kernel)
+    assert "fn main(" in wgsl_of(variant.full_name)

@@ -6,12 +6,12 @@ from support import Net, assert_identical, assert_on_gpu, check, f32, oracle
 
 import qdq_ep
 from qdq_ep.compiler import library
-from qdq_ep.compiler.assumptions import Assumption
+from qdq_ep.compiler.target import Assumption
 from qdq_ep.gpu import assumptions, checking
 from qdq_ep.gpu.adapters import find_adapter, open_device
-from qdq_ep.tools.kernels.cases import wgsl_of
+from qdq_ep.tools.kernels.rendering import wgsl_of
 
-KERNELS = [variant.kernel for package in library.packages() for variant in library.variants(package)]
+KERNELS = [variant.full_name for package in library.packages() for variant in library.variants(package)]
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

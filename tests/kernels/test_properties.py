@@ -9,9 +9,15 @@ import pytest
 from qdq_ep import dtypes
 from qdq_ep.compiler import dims, layout
 from qdq_ep.compiler.address import Space, locate, span
+from qdq_ep.compiler.buffers import Input, Temporary
 from qdq_ep.compiler.dims import Dim, Symbols, hint
-from qdq_ep.compiler.program import Binding, Dispatch, Limits, Output, Program
-from qdq_ep.compiler.tensor import Buffer, View
+from qdq_ep.compiler.kernel import Kernel
+from qdq_ep.compiler.program import Output, Program
+from qdq_ep.compiler.schedule.map import Map
+from qdq_ep.compiler.shader import Shader
+from qdq_ep.compiler.spec import Numbers
+from qdq_ep.compiler.target import Target
+from qdq_ep.compiler.tensor import View
 
 pytestmark = pytest.mark.parametrize("seed", range(10))
 
@@ -69,11 +75,10 @@ def test_what_is_proved_of_sizes_holds_for_all(seed):
     assert proofs
 
 
-def test_a_bucket_serves_only_sizes_that_it_bounds(seed):
-    symbols = Symbols()
-    bound = dims.bucket(symbols.free(int(np.random.default_rng(seed).integers(1, 300))), 16)
-    served = [size for size in range(1, 1100) if symbols.compile([])(size) is not None]
-    assert served == list(range(bound // 2 + 1 if bound > 16 else 1, bound + 1))
+def test_a_bucket_is_the_least_power_of_two_that_bounds_a_varying_size(seed):
+    for size in np.random.default_rng(seed).integers(1, 1100, 50).tolist():
+        assert Numbers({"n": size}, ["n"]).bucket("n", 16) == min(2**k for k in range(4, 12) if 2**k >= size)
+        assert Numbers({"n": size}, []).bucket("n", 16) == size
 
 
 def addresses(view):
@@ -156,26 +161,28 @@ def test_a_span_is_the_lowest_and_highest_element_read(seed):
 def test_no_buffer_is_overwritten_while_it_is_needed(seed):
     rng, shared = np.random.default_rng(seed), 0
     for _ in range(100):
-        buffers, dispatches = [Buffer(int(rng.integers(1, 99)), input=f"x{i}") for i in range(rng.integers(1, 4))], []
+        buffers, kernels = [Input(int(rng.integers(1, 99)), f"x{i}") for i in range(rng.integers(1, 4))], []
         for _ in range(rng.integers(1, 12)):
             read = {pick(rng, buffers) for _ in range(rng.integers(3))}
             # A Concat writes one buffer from several dispatches.
             written = (
-                buffers[-1] if rng.random() < 0.2 and buffers[-1] not in read else Buffer(int(rng.integers(1, 99)))
+                buffers[-1] if rng.random() < 0.2 and buffers[-1] not in read else Temporary(int(rng.integers(1, 99)))
             )
-            bindings = (*(Binding(buffer, False) for buffer in read), Binding(written, True))
-            dispatches.append(Dispatch("", "", bindings, (0,), 1, (), 0, False, 0))
+            shader = Shader(Target())
+            for buffer in (*read, written):
+                shader.bind(buffer, "u32", writable=buffer is written)
+            kernels.append(Kernel(Map(4, 1), shader))
             buffers.append(written)
         outputs = {f"y{i}": Output(pick(rng, buffers), dtypes.FLOAT, ()) for i in range(2)}
-        program = Program(Symbols(), dispatches, outputs, Buffer(4), Limits())
+        program = Program(Symbols(), kernels, outputs, Target())
         slots, held, seen = program.slots, {}, set()
-        steps = [[(buffer, True) for buffer in program.inputs.values()], *(d.bindings for d in dispatches)]
+        steps = [[(buffer, True) for buffer in program.inputs.values()], *(k.bindings for k in kernels)]
         for step in [*steps, [(output.buffer, False) for output in outputs.values()]]:
             for buffer, writes, *_ in step:
                 if writes and buffer not in seen:
                     held[slots[buffer]] = buffer
                     seen.add(buffer)
             assert all(held[slots[buffer]] is buffer for buffer, *_ in step)
-        assert all(program.plan([]).slot_bytes[slot] >= buffer.nbytes for buffer, slot in slots.items())
+        assert all(program.plan([]).slot_bytes()[slot] >= buffer.nbytes for buffer, slot in slots.items())
         shared += len(slots) - len(set(slots.values()))
     assert shared > 100

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Net, check, check_exact, f32, kernels
+from support import Net, check, check_exact, f32, is_one_table, kernels
 
 MS = "com.microsoft"
 IMAGE = (2, 5, 8, 8)
@@ -25,7 +25,8 @@ def result(dtype, scale=0.043):
 
 
 def assert_runs(net, y, kernel):
-    assert any(name.startswith(kernel) for name in kernels(check(net.model(y), net.feed)))
+    session = check(net.model(y), net.feed)
+    assert is_one_table(session) if kernel == "table" else any(name.startswith(kernel) for name in kernels(session))
 
 
 def test_conv(dtype):
@@ -55,14 +56,14 @@ def test_gemm(dtype, quantized):
 def test_binary(dtype, op_type):
     net = Net()
     y = net.op(op_type, *operand(net, dtype, IMAGE), *operand(net, dtype, (5, 1, 1)), *result(dtype), domain=MS)
-    assert_runs(net, y, "elementwise.qdq_binary")
+    assert_runs(net, y, "elementwise.map")
 
 
 @pytest.mark.parametrize(
     ("op_type", "attributes", "kernel"),
     [
-        ("QLinearSigmoid", {}, "elementwise.table"),
-        ("QLinearLeakyRelu", {"alpha": 0.2}, "elementwise.table"),
+        ("QLinearSigmoid", {}, "table"),
+        ("QLinearLeakyRelu", {"alpha": 0.2}, "table"),
         ("QLinearSoftmax", {"axis": 1, "opset": 13}, "reduce.rows"),
         ("QLinearGlobalAveragePool", {"channels_last": 0}, "reduce.columns"),
         ("QLinearGlobalAveragePool", {"channels_last": 1}, "reduce.columns"),

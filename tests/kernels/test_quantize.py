@@ -107,7 +107,7 @@ def test_every_opset(opset):
     net = Net(opset)
     x = net.input(near_ties(net.rng, 0.05, 999, np.dtype(np.uint8)))
     session = check_exact(net.model(net.qdq(x)), net.feed, placement="qdq")
-    assert kernels(session) == ["quantize_linear.vec4_tail_zero_point", "dequantize_linear.vec4_tail_zero_point"]
+    assert kernels(session) == ["quantize_linear.vec4_tail", "dequantize_linear.vec4_tail"]
 
 
 def test_float16_divides_in_float32_until_opset_23():

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import Net, assert_on_gpu, oracle
+from support import Net, assert_on_gpu, oracle, weight_bytes
 
 import qdq_ep
 from qdq_ep.gpu.adapters import Adapter
@@ -60,7 +60,7 @@ def test_a_small_island_joins_the_cpu_islands_around_it(costs):
     session = qdq_ep.InferenceSession(model)
     for _ in range(2):
         np.testing.assert_allclose(session.run(None, net.feed)[0], oracle(model, net.feed)[0], atol=0.051)
-    assert [step.run is not None for step in session.engine.latest[1]] == [True, False]
+    assert [step.run is not None for step in session.engine.latest.steps] == [True, False]
 
 
 def test_memory_is_the_weights_and_at_most_twice_the_live_activations():
@@ -69,8 +69,8 @@ def test_memory_is_the_weights_and_at_most_twice_the_live_activations():
     for size in (40, 44, 48):
         session.run(None, {"input0": net.codes((1, 64, size, size))})
     (island,) = session.engine.gpu_islands
-    assert island.runner.weight_bytes <= 1.05 * 8 * 64 * 64 * 9
-    assert island.runner.activation_bytes <= 2 * (2 * 64 * 48 * 48)
+    assert weight_bytes(island) <= 1.05 * 8 * 64 * 64 * 9
+    assert island.runner.memory.activation_bytes <= 2 * (2 * 64 * 48 * 48)
 
 
 def test_a_heavy_model_is_held_once_whichever_way_it_runs(costs, monkeypatch):
@@ -82,9 +82,11 @@ def test_a_heavy_model_is_held_once_whichever_way_it_runs(costs, monkeypatch):
     def islands_at(size):
         for _ in range(2):
             session.run(None, {"input0": net.codes((1, 64, 2, size) if size < 48 else (1, 64, size, size))})
-            held = [node for island in session.engine.cpu_islands for node in island.nodes if node.op_type == "Conv"]
+            held = [
+                node for island in session.engine.cpu_islands.opened for node in island.nodes if node.op_type == "Conv"
+            ]
             assert len(held) == len(set(held))
-        return [step.run is not None for step in session.engine.latest[1]]
+        return [step.run is not None for step in session.engine.latest.steps]
 
     assert islands_at(2) == islands_at(3) == [False]
     assert islands_at(48) == [True, False, True]

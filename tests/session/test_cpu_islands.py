@@ -15,7 +15,8 @@ from qdq_ep.cpu.float_operands import harmful_optimizers
 from qdq_ep.cpu.fusion import misfused_values
 from qdq_ep.graph.graph import Graph
 from qdq_ep.ort.options import borrowed
-from qdq_ep.runtime.engine import Engine, Settings
+from qdq_ep.runtime.engine import Engine
+from qdq_ep.runtime.settings import Settings
 
 
 @pytest.fixture(params=["default options", "the caller's options"])
@@ -133,10 +134,10 @@ def test_the_callers_own_entries_stand():
 
 def test_a_model_opens_while_another_holds_its_own_options():
     net = Net()
-    graph = Graph(net.model(net.op("Neg", net.input(f32([1])))))
+    engine = Engine(Graph(net.model(net.op("Neg", net.input(f32([1]))))), Settings(cpu_only="under test"))
     with ThreadPoolExecutor() as threads, borrowed(onnxruntime.SessionOptions()):
-        engine = threads.submit(Engine, graph, Settings(cpu_only="under test")).result(60)
-    assert engine.cpu_islands[0].sessions
+        threads.submit(engine.open_cpu_islands).result(60)
+    assert engine.cpu_islands.opened[0].sessions
 
 
 @pytest.mark.parametrize("between", [[], ["Identity"], ["Transpose", "Transpose"]])
@@ -208,7 +209,7 @@ def test_empty_tensors_do_not_reach_fused_kernels(op_type, way, opset, capfd):
     model = net.model(ON_CODES[op_type](net, EMPTIED[way](net, net.input(net.codes((3, 1)), ["n", 1]))))
     engine = Engine(Graph(model), Settings(cpu_only="under test"))
     assert np.abs(engine.run(net.feed)[0].astype(int) - oracle(model, net.feed)[0]).max() <= 1
-    assert len(engine.cpu_islands[0].sessions) == 1
+    assert len(engine.cpu_islands.opened[0].sessions) == 1
     emptying = {"fed": {"input0": net.codes((0, 1))}, "Compress": {"kept": np.zeros(3, bool)}, "Slice": {"end": [0]}}
     feed = net.feed | {name: np.asarray(value) for name, value in emptying[way].items()}
     sum_of_nothing = np.int32([[0]]) if op_type == "MatMulInteger" else np.uint8([[128]])
@@ -228,4 +229,4 @@ def test_a_cnn_needs_no_guard_and_an_empty_cache_no_second_session():
     engine = Engine(Graph(net.model(net.q(net.op("Add", x, x)))), Settings(cpu_only="under test"))
     assert not Empties(engine.graph, engine.graph.nodes, fused=True).guarded
     engine.run(net.feed)
-    assert len(engine.cpu_islands[0].sessions) == 1
+    assert len(engine.cpu_islands.opened[0].sessions) == 1

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
-from support import assert_identical, f32, kernels
+from support import assert_identical, f32, kernels, weight_bytes
 
 import qdq_ep
 from qdq_ep import InferenceSession, InputError
@@ -103,7 +103,7 @@ def test_options_reach_the_cpu_islands(two_islands, net):
     options = qdq_ep.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 3, 4
     session = opened_on_the_gpu(two_islands, options, [(CPU, {})], disabled_optimizers=["ConstantFolding"])
-    (island,) = session.engine.cpu_islands
+    (island,) = session.engine.cpu_islands.opened
     assert island.sessions[0].get_session_options().intra_op_num_threads == 3
     assert session.get_session_options() is options
 
@@ -171,10 +171,10 @@ def test_trim_keeps_the_weights_and_close_frees_everything(two_islands, device, 
     with opened_on_the_gpu(two_islands) as session:
         outputs = session.run(None, {"x": x})
         (island,) = session.engine.gpu_islands
-        weights = island.runner.weight_bytes
+        weights = weight_bytes(island)
         assert device.allocated_bytes - before > x.nbytes
         session.trim()
-        assert 0 < weights == island.runner.weight_bytes <= device.allocated_bytes - before < 4096
+        assert 0 < weights == weight_bytes(island) <= device.allocated_bytes - before < 4096
         del island
         assert_right(session.run(None, {"x": x}), x)
     assert device.allocated_bytes == before

@@ -1,6 +1,5 @@
 """When the GPU fails, or the caller interrupts or forks, the result is right or the error is clear."""
 
-import dataclasses
 import itertools
 import os
 import signal
@@ -8,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import wgpu
@@ -24,7 +24,7 @@ def fault(request, device, monkeypatch):
         compile_all = device.compile
 
         def compile_broken(dispatches):
-            return compile_all([dataclasses.replace(d, source=d.source + "fn broken( {") for d in dispatches])
+            return compile_all([SimpleNamespace(kernel=d.kernel, source=d.source + "fn broken( {") for d in dispatches])
 
         monkeypatch.setattr(device, "compile", compile_broken)
         return "[Ss]hader"
@@ -70,7 +70,7 @@ def in_a_process(script, model, tmp_path):
 def test_a_lost_device(two_islands, tmp_path):
     script = """
         other = qdq_ep.InferenceSession(model, placement="all")
-        value = qdq_ep.OrtValue.ortvalue_from_numpy(x, "wgpu")
+        value = qdq_ep.OrtValue.ortvalue_from_numpy(np.tile(x, (9, 1)), "wgpu")
         other.run(None, {"x": value})
         session.engine.device.handle.destroy()
         with pytest.warns(qdq_ep.FallbackWarning, match="lost") as said:

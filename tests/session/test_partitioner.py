@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support import Net, assert_identical, check_exact, f32, oracle
 
 import qdq_ep
-from qdq_ep.errors import Declined
+from qdq_ep.errors import Cause, Declined
 from qdq_ep.gpu import adapters
 from qdq_ep.runtime import engine
 
@@ -40,6 +40,12 @@ def providers(session, op_type):
 def on_cpu(net, x):
     """An exact op that has no kernel."""
     return net.op("ReverseSequence", x, np.array([2, 1]), batch_axis=0, time_axis=1)
+
+
+def hidden(net, flag):
+    """The same flag, by way of a value that the host does not plan with."""
+    between = net.op("RandomUniform", shape=[1], low=0.1, high=0.9)
+    return net.op("Greater", net.op("Cast", flag, to=1), between)
 
 
 def body(nodes, outputs, inputs=()):
@@ -83,10 +89,10 @@ def test_no_path_leaves_an_island_and_comes_back(placement):
         x = net.qdq(net.op("Add", x, on_cpu(net, net.qdq(x))))
     session = run(net.model(x), net.feed, placement=placement)
     ready = set(session.engine.graph.inputs)
-    for island in session.engine.route.islands:
+    for island in session.engine.islands:
         assert ready.issuperset(island.inputs)
         ready.update(island.outputs)
-    assert [island.on_gpu for island in session.engine.route.islands] == [True, False] * 3 + [True]
+    assert [island.on_gpu for island in session.engine.islands] == [True, False] * 3 + [True]
     assert {r.reason for r in session.explain() if r.op_type == "ReverseSequence"} == {
         "ReverseSequence has no kernel"
         if placement == "all"
@@ -98,7 +104,7 @@ def test_values_read_only_inside_an_if(placement):
     net = Net()
     x, weights = net.activations(2, 3), net.weights(2, 3)
     folded = net.op("Neg", f32([1, 2, 3]))
-    flag = net.input(True, name="flag")
+    flag = hidden(net, net.input(True, name="flag"))
     inner = helper.make_node(
         "If",
         [flag],
@@ -223,7 +229,7 @@ def test_narrow_types_cross_an_islands_edge_both_ways(placement, dtype):
     zero = np.zeros((), dtype)
     codes = net.q(net.input(net.normal(3, 5)), 0.5, zero)
     branch = body([helper.make_node("Cast", [codes], ["wide"], to=TensorProto.FLOAT)], ["wide"])
-    wide = net.op("If", net.input(True), then_branch=branch, else_branch=branch)
+    wide = net.op("If", hidden(net, net.input(True)), then_branch=branch, else_branch=branch)
     again = net.op("Cast", wide, to=helper.np_dtype_to_tensor_dtype(zero.dtype))
     session = run(
         net.model(codes, again, net.dq(again, 0.5, zero), net.dq(codes, 0.5, zero)), net.feed, placement=placement
@@ -296,9 +302,9 @@ def test_with_no_adapter_everything_runs_on_the_cpu_and_it_says_so_once(placemen
 def test_what_auto_gives_back_joins_the_cpu_islands_around_it(monkeypatch):
     monkeypatch.setattr(adapters.Adapter, "is_software", False)
 
-    def only_large(island, run):
+    def only_large(island, run, kept):
         if run.pieces[0].inputs["x"].size < 100:
-            raise Declined("too small")
+            raise Declined("too small", Cause.SLOWER)
 
     monkeypatch.setattr(engine.cost, "require_gain", only_large)
     net = Net()
@@ -308,5 +314,5 @@ def test_what_auto_gives_back_joins_the_cpu_islands_around_it(monkeypatch):
         feed = {"x": net.normal(size)}
         for _ in range(2):
             assert_identical(session.run(None, feed)[0], oracle(model, feed)[0])
-        assert ["wgpu" if step.run else "cpu" for step in session.engine.latest[1]] == expected
+        assert ["wgpu" if step.run else "cpu" for step in session.engine.latest.steps] == expected
     assert session.explain()[0].reason == "too small"

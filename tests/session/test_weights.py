@@ -20,7 +20,8 @@ from qdq_ep.cpu import ort, saturation
 from qdq_ep.graph import graph as graph_module
 from qdq_ep.graph import wire
 from qdq_ep.ort.options import DATA_FOLDER
-from qdq_ep.runtime.engine import Engine, Settings
+from qdq_ep.runtime.engine import Engine
+from qdq_ep.runtime.settings import Settings
 
 WIDTH = 1024  # so that a matrix is large enough for a temporary file
 pytestmark = pytest.mark.filterwarnings("ignore:.*software adapter")
@@ -44,7 +45,9 @@ def save(model, folder, external=True):
 
 
 def on_cpu(source):
-    return Engine(graph_module.Graph(source), Settings(cpu_only="under test"))
+    engine = Engine(graph_module.Graph(source), Settings(cpu_only="under test"))
+    engine.open_cpu_islands()
+    return engine
 
 
 def test_weights_of_any_size_are_constants_to_onnxruntime(tmp_path):
@@ -56,7 +59,7 @@ def test_weights_of_any_size_are_constants_to_onnxruntime(tmp_path):
     path = save(net.model(y), tmp_path)
     engine = on_cpu(path)
     assert_identical(engine.run(net.feed)[0], onnxruntime.InferenceSession(path).run(None, net.feed)[0])
-    assert [edge.name for edge in engine.cpu_islands[0].sessions[0].get_inputs()] == [x]
+    assert [edge.name for edge in engine.cpu_islands.opened[0].sessions[0].get_inputs()] == [x]
 
 
 def test_large_weights_of_a_subgraph_and_of_narrow_types():
@@ -258,7 +261,7 @@ def test_weights_that_the_options_replace(tmp_path, placement, way):
         assert_identical(session.run(None, replaced.net.feed)[0], replaced.expected)
     assert session.get_session_options() is options
     assert options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    assert all(island.options.intra_op_num_threads == 2 for island in session.engine.cpu_islands)
+    assert all(island.options.intra_op_num_threads == 2 for island in session.engine.cpu_islands.opened)
     if placement == "all":
         assert_on_gpu(session)
 

@@ -131,7 +131,7 @@ def test_kernels_lists_each_variant_and_hashes_each_file(command):
     files = {path: digest for package in packages for path, digest in package["files"].items()}
     assert all(hashlib.sha256((library.ROOT / path).read_bytes()).hexdigest() == files[path] for path in files)
     for variant in (variant for name in library.packages() for variant in library.variants(name)):
-        assert any(variant.kernel in package["variants"] for package in packages)
+        assert any(variant.full_name in package["variants"] for package in packages)
         assert set(variant.templates) <= set(files)
     assert files["pool/manifest.json"] in command("kernels", "pool").out
     assert "@compute" in command("kernels", "--wgsl", "pool.max").out

@@ -9,21 +9,21 @@ from support import Net, oracle
 
 import qdq_ep
 from qdq_ep import demo
-from qdq_ep.compiler import library
+from qdq_ep.compiler.kernel import Kernel
 
 
 @pytest.fixture
 def faulty_int8_quantize(monkeypatch):
     """Element 9 of each lone QuantizeLinear to int8 comes out one step off."""
-    render = library.render
+    render = Kernel.render
 
-    def planted(template, **context):
-        source = render(template, **context)
+    def planted(kernel, context):
+        source = render(kernel, context)
         if "-128.0, 127.0" not in source:
             return source
         return source.replace("encode(result(0u, col0))", "encode(result(0u, col0) + vec4i(0, i32(col0 == 8u), 0, 0))")
 
-    monkeypatch.setattr(library, "render", planted)
+    monkeypatch.setattr(Kernel, "render", planted)
 
 
 def chain():

@@ -52,7 +52,8 @@ def test_the_trace_follows_the_run(command, saved, split_model, tmp_path):
 
 
 def test_without_timestamps_it_uses_the_host_clock_and_says_so(command, saved, split_model, monkeypatch):
-    monkeypatch.setattr(open_device(find_adapter()), "has_timestamps", False)
+    device = open_device(find_adapter())
+    monkeypatch.setattr(device, "target", device.target._replace(features=frozenset()))
     outcome = command("profile", saved(split_model()[0]), "--runs", 1)
     assert outcome.code == 0 and "no usable timestamps" in outcome.out and "product" in outcome.out
 
@@ -73,7 +74,7 @@ def test_timestamps_are_checked_against_the_hosts_clock(split_model, monkeypatch
         return np.rint(seconds * 1e9 / nanoseconds), seconds.sum()
 
     device = open_device(find_adapter())
-    monkeypatch.setattr(device, "has_timestamps", True)
+    monkeypatch.setattr(device, "target", device.target._replace(features=frozenset({"timestamp-query"})))
     monkeypatch.setattr(timing, "_ticks", made_up)
     calibration.cache_clear()
     request.addfinalizer(calibration.cache_clear)

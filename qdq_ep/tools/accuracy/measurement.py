@@ -14,7 +14,8 @@ from ... import dtypes
 from ...cpu.island import CpuIsland
 from ...errors import InputError, ModelError
 from ...graph.graph import Graph
-from ...graph.load import ModelSource
+from ...graph.load import ModelSource, read
+from ...lowering.branches import Branches
 from ...runtime.feeds import check_feed, stated_shape
 from ..inputs.files import Feeds, as_feeds
 from ..running import Feed, Track, quietly
@@ -83,13 +84,13 @@ class _Taps:
     """The literal graph, giving its outputs and the values asked for."""
 
     def __init__(self, graph: Graph, values: Sequence[ir.Value]) -> None:
-        self._graph, self._inputs = graph, {str(value.name): value for value in graph.inputs}
+        self._graph = graph
         wanted = [v for v in dict.fromkeys([*values, *graph.outputs]) if v.producer() and not graph.is_constant(v)]
         nodes = graph.ancestors(wanted, lambda value: not graph.is_constant(value))
         self._island = CpuIsland(graph, nodes, wanted, threaded=True)
 
     def run(self, feed: Feed) -> dict[ir.Value, Any]:
-        inputs = check_feed(self._inputs, feed)
+        inputs = check_feed(self._graph.inputs, feed)
         return inputs | dict(zip(self._island.outputs, self._island.run(inputs)))
 
 
@@ -239,24 +240,43 @@ class _Study:
         return sorted(costs, key=lambda cost: cost.output_sqnr)
 
 
+def _graph_for(branches: Branches, feed: Feed) -> Graph:
+    inputs = check_feed(branches.graph.inputs, feed)
+    return branches.graph_for({str(value.name): array for value, array in inputs.items()})
+
+
+def _float_graph(model: ModelSource, feed: Feed) -> Graph:
+    try:
+        return _graph_for(Branches(read(model)), feed)
+    except InputError as error:
+        raise InputError(f"the float model does not take the same inputs: {error}") from error
+
+
 def measure_accuracy(
-    model: ModelSource | Graph, feeds: Feeds, float_model: ModelSource | None = None, *, progress: Track = quietly
+    model: ModelSource | Branches, feeds: Feeds, float_model: ModelSource | None = None, *, progress: Track = quietly
 ) -> Accuracy:
-    """Both models run literally, one feed at a time. Layers are weighed on the first row of the first feed."""
-    graph = model if isinstance(model, Graph) else Graph(model)
-    original = None if float_model is None else Graph(float_model)
-    sequence, study = as_feeds(feeds, graph), _Study(graph, original)
+    """Both models run literally, one feed at a time. Layers are weighed on the first row of the first feed.
+
+    Where the host can know the condition of an If, only the feeds that take the first one's branches count.
+    """
+    branches = model if isinstance(model, Branches) else Branches(read(model))
+    sequence = as_feeds(feeds, branches.graph)
+    graph = _graph_for(branches, first := sequence[0])
+    original = None if float_model is None else _float_graph(float_model, first)
+    study, counted = _Study(graph, original), 0
     with ThreadPoolExecutor(_TALLY_THREADS) as pool:
         for index in progress(range(len(sequence)), "Measuring tensors"):
-            study.add(sequence[index], pool)
+            if _graph_for(branches, feed := sequence[index]) is graph:
+                study.add(feed, pool)
+                counted += 1
     if original and not study.outputs:
         raise ModelError(f"{original.label}: none of its float outputs matches an output of {graph.label}")
     tensors, weights = study.tensors(), study.weights()
-    layers = study.layers(sequence[0], tensors, weights, progress) if original else []
+    layers = study.layers(first, tensors, weights, progress) if original else []
     return Accuracy(
         graph.label,
         original.label if original else None,
-        len(sequence),
+        counted,
         {name: noise.sqnr for name, noise in study.outputs.items()},
         layers,
         _suggestion(layers),

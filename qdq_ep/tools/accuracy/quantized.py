@@ -11,19 +11,11 @@ from ... import dtypes
 from ...cpu.island import Oracle
 from ...cpu.reference import spread
 from ...graph.graph import Graph, attributes, input_at, is_op
+from ...ops.registry import record_of
 
 Values = Mapping[ir.Value, Any]
 
 CODES_SUFFIX = "_quantized"  # onnxruntime's quantizers add it to the float tensor's name
-
-# The input that holds the scale of an op's result. The zero point follows it.
-_RESULT_SCALE = {
-    **dict.fromkeys(["QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"], 6),
-    **dict.fromkeys(["QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearSigmoid", "QLinearLeakyRelu"], 3),
-    "QLinearSoftmax": 3,
-    "QLinearConcat": 0,
-    "QGemm": 7,
-}
 
 
 class Activation(NamedTuple):
@@ -88,8 +80,8 @@ def activations(graph: Graph) -> list[Activation]:
             found.append(Activation(node, node.inputs[0], scale, input_at(node, 2)))
         elif is_op(node, "DynamicQuantizeLinear"):
             found.append(Activation(node, node.inputs[0], node.outputs[1], node.outputs[2]))
-        elif is_op(node, *_RESULT_SCALE) and (scale := input_at(node, _RESULT_SCALE[node.op_type])):
-            found.append(Activation(node, None, scale, input_at(node, _RESULT_SCALE[node.op_type] + 1)))
+        elif (record := record_of(node)) and (at := record.result_scale) is not None and (scale := input_at(node, at)):
+            found.append(Activation(node, None, scale, input_at(node, at + 1)))
     return found
 
 

@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,16 +52,20 @@ def bench(
     model: ModelSource,
     feed: Feed,
     *,
+    outputs: Sequence[str] | None = None,
     placement: str = "auto",
     adapter: int | str | None = None,
     seconds: float = 3.0,
     webgpu: bool = True,
     progress: Track = quietly,
 ) -> Benchmark:
-    """Each contestant runs for about `seconds` after its first result, warm-up included, and five times at least."""
+    """Each contestant runs for about `seconds` after its first result, warm-up included, and five times at least.
+
+    Each is asked for the same `outputs`, by default all.
+    """
     names = [OURS, ORT_CPU, ORT_WEBGPU] if webgpu else [OURS, ORT_CPU]
     ours, *peers = (
-        _in_own_process(Entry(name, model, dict(feed), placement, adapter, seconds))
+        _in_own_process(Entry(name, model, dict(feed), list(outputs) if outputs else None, placement, adapter, seconds))
         for name in progress(names, "Timing")
     )
     medians = {peer.name: peer.median for peer in peers if peer.median}

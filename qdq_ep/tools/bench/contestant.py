@@ -29,6 +29,7 @@ class Entry:
     name: str
     model: ModelSource
     feed: Mapping[str, Any]
+    outputs: list[str] | None
     placement: str
     adapter: int | str | None
     seconds: float
@@ -56,17 +57,18 @@ def _open(entry: Entry) -> Any:
 def _where(session: InferenceSession) -> str:
     records = [record for record in session.explain() if record.provider != "folded"]
     on_gpu = sum(record.provider == "wgpu" for record in records)
-    return session.engine.cpu_reason or f"{on_gpu} of {len(records)} nodes on {session.engine.adapter}"
+    reason = session.engine.cpu_reason
+    return reason.text if reason else f"{on_gpu} of {len(records)} nodes on {session.engine.adapter}"
 
 
 def _measure(entry: Entry) -> Contestant:
     start = time.perf_counter()
     session = _open(entry)
-    session.run(None, entry.feed)
+    session.run(entry.outputs, entry.feed)
     first_result = time.perf_counter() - start
     warm_up = min(WARM_UP_SECONDS, entry.seconds / 2)
-    repeat(lambda: session.run(None, entry.feed), 2, warm_up)
-    times = repeat(lambda: session.run(None, entry.feed), _FEWEST_RUNS, entry.seconds - warm_up)
+    repeat(lambda: session.run(entry.outputs, entry.feed), 2, warm_up)
+    times = repeat(lambda: session.run(entry.outputs, entry.feed), _FEWEST_RUNS, entry.seconds - warm_up)
     spread = Spread.of(times)
     note = _where(session) if entry.name == OURS else f"version {onnxruntime.__version__}, default options"
     return Contestant(entry.name, note, spread.median, spread.p10, spread.p90, len(times), first_result)

@@ -78,7 +78,7 @@ def compare(
     feeds = as_feeds(feed, session.engine.graph)
     first = feeds[0]
     engine = session.engine_for(first)
-    accuracy = measure_accuracy(engine.graph, feeds, float_model, progress=progress)
+    accuracy = measure_accuracy(session.variants.branches_for(first), feeds, float_model, progress=progress)
     verdict = verify(engine, first, lambda kernels: progress(kernels, "Checking kernels"))
     failed = [check for check in verdict.checks if not check.passed]
     passed = sorted((check for check in verdict.checks if check.passed), key=lambda check: -check.mismatches)

@@ -11,9 +11,9 @@ from onnx import helper, numpy_helper
 from ... import dtypes
 from ...graph.graph import Graph, is_op
 from ...graph.partition import Island
+from ...graph.passes.steps import Step
+from ...lowering.island import Lowering
 from ...lowering.traced import Traced
-from ...lowering.tracer import Lowering
-from ...ops.tables import Table
 
 
 class Kernel(NamedTuple):
@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
 class _Cutter:
     """A table is never cut. Shape arithmetic stays with its reader, which then sees the same symbolic sizes."""
 
-    def __init__(self, graph: Graph, tables: Mapping[ir.Node, Table], on_host: Collection[ir.Node]) -> None:
+    def __init__(self, graph: Graph, tables: Mapping[ir.Node, Step], on_host: Collection[ir.Node]) -> None:
         self._graph, self._tables, self._on_host = graph, tables, on_host
 
     def _members(self, last: ir.Node, inside: Collection[ir.Node], ends: Callable[[ir.Value], bool]) -> list[ir.Node]:
@@ -32,8 +32,8 @@ class _Cutter:
         visited, pending = {last}, [last]
         while pending:
             table = self._tables.get(node := pending.pop())
-            members.update(table.nodes if table else [node])
-            for value in [table.root] if table else () if is_op(node, "Shape", "Size") else self._graph.reads[node]:
+            members.update(table.stands_for if table else [node])
+            for value in table.reads if table else () if is_op(node, "Shape", "Size") else self._graph.reads[node]:
                 producer = value.producer()
                 is_new = producer in inside and producer not in visited
                 if producer and is_new and (producer in self._on_host or not ends(value)):
@@ -59,12 +59,14 @@ def kernels(lowering: Lowering, traced: Traced) -> list[Kernel]:
 
     A dequantized value stays with its reader, which takes the codes behind it. So does a part of a constant.
     """
-    cutter = _Cutter(lowering.graph, lowering.tables, traced.on_host)
+    cutter = _Cutter(lowering.setting.graph, lowering.lookups, traced.on_host)
 
     def is_stored(value: ir.Value) -> bool:
         producer = value.producer()
         has_siblings = producer is not None and len(producer.outputs) > 1
-        return (value in traced.stored and value not in traced.taken_apart) or has_siblings or not lowering.fuse
+        return (
+            (value in traced.stored and value not in traced.taken_apart) or has_siblings or not lowering.setting.fuses
+        )
 
     found = []
     for whole in cutter.cut(lowering.island, is_stored):

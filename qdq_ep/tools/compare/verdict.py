@@ -4,7 +4,7 @@ End to end, one flipped step cascades, so distance there proves nothing.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from ...cpu.reference import spread
 from ...graph.graph import Graph, attributes, is_op
 from ...graph.partition import Island
 from ...lowering.traced import Traced
-from ...runtime.engine import Engine, Executed
+from ...ops.registry import Work, does, is_exact
+from ...runtime.engine import Engine, Executed, Request
 from ...runtime.explain import kernels_of
 from ...runtime.feeds import check_feed
 from ...runtime.gpu_island import GpuIsland
+from ..running import main_node
 from . import bounds
 from .units import Kernel, kernels
 
@@ -98,7 +100,7 @@ def _allowed(
     if rule == ONE_STEP and is_op(last, "QuantizeLinear") and last.outputs[0].dtype in dtypes.QUANTIZED_INTEGERS:
         return (apart <= 1) & bounds.near_tie(graph, last, literal)
     if rule == ONE_STEP:
-        is_product = is_op(last, "QLinearConv", "QLinearMatMul", "QGemm")
+        is_product = does(last, Work.MULTIPLIES)
         return (apart <= 1) & (not is_product or np.count_nonzero(apart) <= 1 + _OPERATOR_TIES * apart.size)
     if rule == EXACT and last.outputs[0].dtype in dtypes.FLOATS and not is_op(last, "DequantizeLinear"):
         # Float glue may flush subnormals, and lose the sign of a zero.
@@ -124,19 +126,21 @@ class _Judge:
         assert step.run
         self._engine, self._graph, self.island = engine, engine.graph, step.island
         self._traced: Traced = step.run.traced
-        self._fuse = engine.settings.placement != "qdq"
         self._kernel_names = kernels_of(engine, step, step.run)
-        self.kernels = kernels(engine.gpu_island(step.island).lowering, self._traced)
+        self.kernels = kernels(engine.gpu_island(step.island).programs.lowering, self._traced)
 
     def _work(self, unit: Island) -> list[ir.Node]:
         kept = (node for node in unit.nodes if node not in self._traced.on_host)
         return [node for node in kept if not is_op(node, "QuantizeLinear", "DequantizeLinear")]
 
     def _open(self, island: Island) -> GpuIsland:
-        assert self._engine.device
-        opened = GpuIsland(self._graph, island, self._engine.oracle, self._engine.device, self._fuse)
-        # The same sizes are baked in as in the real kernel, so that the same variant sums in the same order.
-        opened.lowering.stated |= {v: self._traced.static[v] for v in island.inputs if v in self._traced.static}
+        """Each node takes the way that it took in the real run, on the host or in the same variant of a kernel."""
+        engine, traced, given = self._engine, self._traced, set(island.inputs)
+        assert engine.device
+        may_be_on_host = (node for node in island.nodes if node in engine.setting.on_host)
+        on_host = {node for node in may_be_on_host if node in traced.on_host or given.isdisjoint(node.inputs)}
+        opened = GpuIsland(replace(engine.setting, on_host=on_host, memory={}), island, engine.device)
+        opened.programs.lowering.stated |= {v: traced.static[v.name] for v in given if v.name in traced.static}
         return opened
 
     @staticmethod
@@ -158,8 +162,8 @@ class _Judge:
         staged = {v: ours.get(v, literal[v]) for stage in kernel.stages for v in stage.inputs}
         for stage in kernel.stages:
             opened = self._open(stage)
-            is_exact = stage.nodes[-1] in opened.lowering.tables or not any(map(bounds.is_inexact, self._work(stage)))
-            rule = EXACT if is_exact else BOUNDED if stage.outputs[0].dtype in dtypes.FLOATS else ONE_STEP
+            exact = stage.nodes[-1] in opened.programs.lowering.lookups or all(map(is_exact, self._work(stage)))
+            rule = EXACT if exact else BOUNDED if stage.outputs[0].dtype in dtypes.FLOATS else ONE_STEP
             checks.append(self.judge(stage, rule, self._run(opened, literal), literal, literal))
             staged |= self._run(opened, staged)
         fused = self.judge(kernel.whole, STAGED, ours, staged, {})
@@ -186,8 +190,7 @@ class _Judge:
                 largest = max(largest, int(apart.max()))
                 if bad.any() and not first_bad:
                     first_bad = _first_bad(graph, last, literal, result, expected, bad)
-        work = self._work(unit)
-        main = next((node for node in work if bounds.is_inexact(node)), work[-1] if work else last)
+        main = main_node(self._work(unit) or [last])
         names = tuple(dict.fromkeys(graph.names[node] for node in unit.nodes))
         kernel = self._kernel_names.get(last, "")
         return Check(
@@ -210,10 +213,10 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
     graph = engine.graph
     outputs = dict(zip(graph.outputs, engine.run(feed)))
     assert engine.latest
-    steps = engine.latest[1]
+    steps = engine.latest.steps
     judges = {step.island: _Judge(engine, step) for step in steps if step.run}
 
-    inputs = check_feed(engine.inputs, feed)
+    inputs = check_feed(graph.inputs, feed)
     stages = [stage for judge in judges.values() for kernel in judge.kernels for stage in kernel.stages]
     edges = (value for stage in stages for value in (*stage.inputs, *graph.reads[stage.nodes[-1]], *stage.outputs))
     wanted = [v for v in dict.fromkeys([*edges, *graph.outputs]) if v not in inputs and not graph.is_constant(v)]
@@ -223,10 +226,11 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
     literal = {value: graph.constant(value) for value in graph.outputs} | inputs | dict(zip(wanted, oracle.run(inputs)))
 
     ours, checks = dict(inputs), []
+    request = Request(ours)
     for step in steps:
         if judge := judges.get(step.island):
             tapped = judge.tapped(ours)
-            engine.run_island(step.island, ours)
+            engine.run_island(step.island, request)
             # Reading everything back changes which buffers are reused, and must change nothing else.
             whole = (
                 judge.judge(step.island, STAGED, ours, tapped, {}) if step.run and len(step.run.pieces) == 1 else None
@@ -234,7 +238,7 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
             checks += [whole] if whole and not whole.passed else []
             ours |= tapped
         else:
-            engine.run_island(step.island, ours)
+            engine.run_island(step.island, request)
     work = [(judge, kernel) for judge in judges.values() for kernel in judge.kernels]
     for judge, kernel in progress(work):
         checks += judge.check(kernel, literal, ours)

@@ -1,6 +1,5 @@
 """Where a model ran and why: its islands, its refusals by cause, and the bytes that cross between providers."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,6 @@ from ...runtime.explain import NodeRecord
 from ...runtime.explain import explain as node_records
 from ..running import Feed, Subject, adapter_name, as_session, settled_run
 from .remedies import remedy
-
-# One node that cannot be planned sends its whole island to the CPU, and the reason names it.
-_CULPRIT = re.compile(r"node (?P<name>.*) \(\w+\): (?P<cause>.*)")
 
 
 @dataclass(frozen=True)
@@ -66,23 +62,16 @@ class Explanation:
         return [record for record in self.nodes if record.provider == "cpu"]
 
 
-def _cause(record: NodeRecord) -> str:
-    if not (found := _CULPRIT.fullmatch(record.reason or "")):
-        return record.reason or "it stays with the nodes that read it"
-    is_culprit = found["name"] == repr(record.name)
-    return found["cause"] if is_culprit else f"it stays with node {found['name']}, which is in its island"
-
-
 def _refusals(records: Sequence[NodeRecord], steps: Sequence[Executed]) -> list[Refusal]:
     by_cause = defaultdict(list)
     for record in records:
         if record.provider == "cpu":
-            by_cause[_cause(record)].append(record)
+            by_cause[str(record.reason), record.code].append(record)
     on_gpu = [index for index, step in enumerate(steps) if step.run]
     gaps = {between: pair for pair in zip(on_gpu, on_gpu[1:]) for between in range(pair[0] + 1, pair[1])}
     refusals = []
-    for cause, group in by_cause.items():
-        advice, is_consequence = remedy(cause)
+    for (cause, code), group in by_cause.items():
+        advice, is_consequence = remedy(code)
         splits = sorted({gaps[record.island] for record in group if record.island in gaps and not is_consequence})
         op_types = sorted({record.op_type for record in group})
         refusals.append(Refusal(cause, advice, [record.name for record in group], op_types, is_consequence, splits))
@@ -95,15 +84,15 @@ def _islands(records: Sequence[NodeRecord], steps: Sequence[Executed]) -> list[I
         members[record.island].append(record)
     summaries = []
     for index, step in enumerate(steps):
-        causes = dict.fromkeys(_cause(record) for record in members[index] if record.provider == "cpu")
+        causes = {str(record.reason): record.code for record in members[index] if record.provider == "cpu"}
         summaries.append(
             IslandSummary(
                 index,
                 "wgpu" if step.run else "cpu",
                 [record.name for record in members[index]],
                 dict(Counter(record.op_type for record in members[index]).most_common()),
-                len(step.run.traced.program.dispatches) if step.run else 0,
-                [cause for cause in causes if not remedy(cause).is_consequence] or [*causes],
+                len(step.run.dispatches) if step.run else 0,
+                [cause for cause, code in causes.items() if not remedy(code).is_consequence] or [*causes],
             )
         )
     return summaries
@@ -131,10 +120,16 @@ def crossings(engine: Engine, steps: Sequence[Executed], values: Mapping[ir.Valu
     return sorted(found, key=lambda crossing: -crossing.bytes)
 
 
-def explain(model: Subject, feed: Feed, *, placement: str = "auto", adapter: int | str | None = None) -> Explanation:
+def explain(
+    model: Subject,
+    feed: Feed,
+    *,
+    outputs: Sequence[str] | None = None,
+    placement: str = "auto",
+    adapter: int | str | None = None,
+) -> Explanation:
     """It runs the model on `feed`, since shapes choose the kernels, and under `auto` the provider too."""
-    engine = as_session(model, placement, adapter).engine_for(feed)
-    steps, values = settled_run(engine, feed)
+    engine, steps, request = settled_run(as_session(model, placement, adapter), feed, outputs)
     records = node_records(engine)
     return Explanation(
         engine.graph.label,
@@ -142,6 +137,6 @@ def explain(model: Subject, feed: Feed, *, placement: str = "auto", adapter: int
         engine.settings.placement,
         _islands(records, steps),
         _refusals(records, steps),
-        crossings(engine, steps, values),
+        crossings(engine, steps, request.values),
         records,
     )

@@ -1,7 +1,8 @@
 """What would lift each kind of refusal."""
 
-import re
 from typing import NamedTuple
+
+from ...errors import Cause
 
 
 class Remedy(NamedTuple):
@@ -9,32 +10,30 @@ class Remedy(NamedTuple):
     is_consequence: bool = False  # of another node's refusal
 
 
-# The first pattern that a reason matches decides.
 _REMEDIES = {
-    r"^auto:": Remedy("Use a larger batch, or placement 'all'."),
-    r"software adapter": Remedy("Use a GPU, or placement 'all'."),
-    r"no WebGPU adapter|cannot be opened": Remedy("Install the GPU's driver; `qdq-ep adapters` lists what wgpu finds."),
-    r"^the GPU failed": Remedy("Free GPU memory, use a smaller batch, or choose another adapter."),
-    r"known-answer test": Remedy("Update the GPU's driver, or choose another adapter."),
-    r"^placement qdq": Remedy("Use placement 'all' or 'auto'."),
-    r"^it stays with|dequantized on the CPU": Remedy("Lift the refusal of the node beside it.", True),
-    r"^float work is claimed": Remedy("Quantize it, or lift the refusal that parts it from quantized work.", True),
-    r"quantize its input|8-bit (integers|codes)|at most 8 bits": Remedy("Quantize its input and weights to 8 bits."),
-    r"only from opset": Remedy("Convert the model with onnx.version_converter."),
-    r"breaks its schema": Remedy("Repair the node; onnx.checker.check_model says more."),
-    r"training mode": Remedy("Export the model in evaluation mode."),
-    r"int64 .* does not fit": Remedy("Keep int64 values within the range of int32."),
-    r"WGSL has no|has no kernel for|not float32|a Cast from": Remedy("Export it with float32, int32 or 8-bit tensors."),
-    r"needed to plan|weights are (not|computed)": Remedy("Make that input an initializer."),
-    r"overflow int32": Remedy("Quantize its weights with reduce_range, or split the sum."),
-    r"more than one scale|vary along the depth|another axis|in blocks": Remedy(
-        "Quantize activations per tensor, and weights per output channel."
-    ),
-    r"larger than the adapter|storage bindings": Remedy("Use smaller inputs, or an adapter with higher limits."),
-    r"^\w+ has no kernel$": Remedy("Spell it in ops that have kernels, or move it to the model's start or end."),
+    Cause.FORM: Remedy("Export the node in a form that avoids this cause."),
+    Cause.NO_KERNEL: Remedy("Spell it in ops that have kernels, or move it to the model's start or end."),
+    Cause.TYPE: Remedy("Export it with float32, int32 or 8-bit tensors."),
+    Cause.OPSET: Remedy("Convert the model with onnx.version_converter."),
+    Cause.SCHEMA: Remedy("Repair the node; onnx.checker.check_model says more."),
+    Cause.TRAINING: Remedy("Export the model in evaluation mode."),
+    Cause.NOT_QUANTIZED: Remedy("Quantize its input and weights to 8 bits."),
+    Cause.GRANULARITY: Remedy("Quantize activations per tensor, and weights per output channel."),
+    Cause.NOT_CONSTANT: Remedy("Make that input an initializer."),
+    Cause.CONDITION: Remedy("Feed the condition as an input, or export the branch that you need."),
+    Cause.SUM_OVERFLOW: Remedy("Quantize its weights with reduce_range, or split the sum."),
+    Cause.INT64: Remedy("Keep int64 values within the range of int32."),
+    Cause.TOO_LARGE: Remedy("Use smaller inputs, or an adapter with higher limits."),
+    Cause.LONE_FLOAT: Remedy("Quantize it, or lift the refusal that parts it from quantized work.", True),
+    Cause.NEIGHBOUR: Remedy("Lift the refusal of the node beside it.", True),
+    Cause.PLACEMENT: Remedy("Use placement 'all' or 'auto'."),
+    Cause.SLOWER: Remedy("Use a larger batch, or placement 'all'."),
+    Cause.SOFTWARE_ADAPTER: Remedy("Use a GPU, or placement 'all'."),
+    Cause.NO_ADAPTER: Remedy("Install the GPU's driver; `qdq-ep adapters` lists what wgpu finds."),
+    Cause.FLAWED_ADAPTER: Remedy("Update the GPU's driver, or choose another adapter."),
+    Cause.GPU_FAULT: Remedy("Free GPU memory, use a smaller batch, or choose another adapter."),
 }
-_OTHERWISE = Remedy("Export the node in a form that avoids this cause.")
 
 
-def remedy(reason: str) -> Remedy:
-    return next((found for pattern, found in _REMEDIES.items() if re.search(pattern, reason)), _OTHERWISE)
+def remedy(code: Cause | None) -> Remedy:
+    return _REMEDIES[code or Cause.FORM]

@@ -138,7 +138,7 @@ def feed_files(path: Path) -> list[Path]:
 
 def check_arrays(graph: Graph, feed: Arrays) -> None:
     taken = [*graph.inputs, *(value for value in graph.overridable if value.name in feed)]
-    check_feed({str(value.name): value for value in taken}, feed)
+    check_feed(taken, feed)
 
 
 class FeedFiles(Sequence[Arrays]):

@@ -1,7 +1,6 @@
 """The cases in a kernel package's test.json and bench.json, as models. docs/kernels.md describes the format."""
 
 import json
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -11,17 +10,6 @@ import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-
-from ...compiler import library
-from ...compiler.program import Limits
-from ...cpu.island import Oracle
-from ...errors import AdapterError, InputError
-from ...gpu.calibration import calibration
-from ...gpu.timing import time_sustained
-from ...graph.graph import Graph
-from ...lowering.claims import Claims
-from ...lowering.tracer import Lowering
-from ...runtime.engine import Engine, Settings
 
 _OPSET = 25
 _DISTINCT_VALUES = 1_000_003  # a larger random tensor repeats these; a prime, so that rows differ
@@ -86,55 +74,3 @@ class Case:
 def read_cases(path: Path) -> list[Case]:
     file = json.loads(path.read_text())
     return [Case(spec, file) for spec in file["cases"]]
-
-
-def wgsl_of(kernel: str) -> str:
-    """A variant as it is rendered for the first test case that runs it, on an adapter with WebGPU's default limits."""
-    cases = (case for package in library.packages() for case in read_cases(library.ROOT / package / "test.json"))
-    case = next((case for case in cases if kernel in case.kernels), None)
-    if case is None:
-        raise InputError(f"there is no kernel {kernel!r}; `qdq-ep kernels` lists them, as package.variant")
-    model, feed = case.build()
-    graph = Graph(model)
-    graph.fold_constants(Oracle(graph), keep_weights=True)
-    (island,) = Claims(graph, "all").islands()
-    dispatches = Lowering(graph, island, Oracle(graph), Limits()).trace(feed).program.dispatches
-    return next(dispatch.source for dispatch in dispatches if dispatch.kernel == kernel)
-
-
-@dataclass(frozen=True)
-class KernelTiming:
-    package: str
-    case: str
-    kernel: str
-    seconds: float
-    bytes_per_second: float
-    share_of_copy: float  # of a copy kernel's bytes per second, in the same process
-    operations_per_second: float
-
-
-def _time_case(package: str, case: Case, adapter: int | str | None) -> KernelTiming:
-    """Times the kernel that the case names, and not the changes of layout around it."""
-    model, feed = case.build()
-    engine = Engine(Graph(model), Settings("all", adapter))
-    if engine.device is None:
-        raise AdapterError(f"kernels cannot be timed: {engine.cpu_reason}")
-    (island,) = engine.route.islands
-    on_gpu = engine.gpu_island(island)
-    piece, *_ = on_gpu.prepare(feed, whole=True).pieces
-    timed = {i: d for i, d in enumerate(piece.plan.program.dispatches) if d.kernel in case.kernels}
-    seconds = float(time_sustained(on_gpu.runner, piece, calibration(engine.device).tick)[list(timed)].sum())
-    rate = sum(map(piece.plan.traffic, timed.values())) / seconds
-    operations = sum(piece.plan.size(dispatch.operations) for dispatch in timed.values())
-    copy_rate = calibration(engine.device).memory_bytes
-    return KernelTiming(package, case.name, case.kernels[-1], seconds, rate, rate / copy_rate, operations / seconds)
-
-
-def bench_kernels(
-    adapter: int | str | None = None, package: str | None = None, progress: Callable[[list], Iterable] = iter
-) -> list[KernelTiming]:
-    if package is not None and package not in library.packages():
-        raise InputError(f"there is no kernel package {package!r}; there are {', '.join(library.packages())}")
-    packages = [package] if package else library.packages()
-    cases = [(name, case) for name in packages for case in read_cases(library.ROOT / name / "bench.json")]
-    return [_time_case(name, case, adapter) for name, case in progress(cases)]

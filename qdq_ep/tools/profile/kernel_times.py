@@ -14,26 +14,24 @@ import numpy as np
 import onnx_ir as ir
 
 from ... import dtypes
+from ...compiler.buffers import Temporary
 from ...compiler.dims import Symbols
 from ...compiler.program import Output, Program
-from ...compiler.tensor import Buffer
 from ...cpu.island import CpuIsland
 from ...cpu.saturation import may_saturate
 from ...gpu.calibration import calibration
 from ...gpu.device import Device
 from ...gpu.runner import Piece, Runner
 from ...gpu.timing import time_dispatches
-from ...graph.graph import Graph, is_op
+from ...graph.graph import Graph
 from ...graph.partition import Island
+from ...ops.registry import OPS, Work
 from ...ort.options import safe_options
-from ..compare import bounds
+from ..running import LONE_QDQ, main_node
 from ..stopwatch import Spread, repeat
 
 WARM_UP = 2  # runs
 
-_QDQ = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-_WITH_QDQ_INSIDE = ("QLinear", "QGemm", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits")
-_PRODUCT = re.compile("Conv|MatMul|Gemm")
 _ORT_SUFFIX = re.compile(r"(_token_\d+|_nchwc|_quant|/duplicated)+$")
 
 
@@ -59,14 +57,11 @@ class KernelProfile:
     share_of_ceiling: float | None = None
 
 
-def _main_node(nodes: Sequence[ir.Node]) -> ir.Node:
-    return min(nodes, key=lambda n: (not _PRODUCT.search(n.op_type), not bounds.is_inexact(n), is_op(n, *_QDQ)))
-
-
 def _qdq_role(op_types: Sequence[str]) -> str | None:
-    if not any(op_type.startswith((*_QDQ, *_WITH_QDQ_INSIDE)) for op_type in op_types):
+    """By name alone, since onnxruntime's profile gives no domain."""
+    if not any(name in op_types and op.work & (Work.QUANTIZES | Work.DEQUANTIZES) for (_, name), op in OPS.items()):
         return None
-    return "lone" if all(op_type in _QDQ for op_type in op_types) else "fused"
+    return "lone" if all(op_type in LONE_QDQ for op_type in op_types) else "fused"
 
 
 def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: int, runs: int) -> list[KernelProfile]:
@@ -75,17 +70,17 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
     work: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
     for piece in pieces:
         times = time_dispatches(runner, piece, calibration(runner.device).tick, WARM_UP + runs)[WARM_UP:]
-        for position, dispatch in enumerate(piece.plan.program.dispatches):
-            key = position, dispatch.kernel, dispatch.origins, dispatch.integer
+        for position, dispatch in enumerate(piece.plan.dispatches):
+            key = position, dispatch.variant, dispatch.kernel.origins, dispatch.kernel.spec.is_integer
             samples[key] += times[:, position]
-            work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.operations)
+            work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.kernel.operations)
     ceilings, found, name, op_type = calibration(runner.device), [], "", ""
     # Backwards, so that a preparing kernel, which has no node of its own, takes the node of the kernel after it.
     for key, times in reversed(samples.items()):
         _, kernel, origins, integer = key
         nodes = sorted((node for node in origins if isinstance(node, ir.Node)), key=graph.position.__getitem__)
         if nodes:
-            main = _main_node(nodes)
+            main = main_node(nodes)
             name, op_type = graph.names[main], main.op_type
         seconds = Spread.of(times)
         nbytes, operations = work[key].tolist()
@@ -131,8 +126,8 @@ def upload_seconds(runner: Runner, pieces: Sequence[Piece], runs: int) -> float:
 
 def readback_seconds(device: Device, nbytes: int, runs: int) -> float:
     """A run that computes nothing, and reads back as much."""
-    output = Output(Buffer(nbytes), dtypes.of(np.dtype(np.uint8)), (nbytes,))
-    plan = Program(Symbols(), [], {"y": output}, Buffer(0), device.limits).plan([])
+    output = Output(Temporary(nbytes), dtypes.of(np.dtype(np.uint8)), (nbytes,))
+    plan = Program(Symbols(), [], {"y": output}, device.target).plan([])
     assert plan
     runner = Runner(device)
     return float(np.median(repeat(lambda: runner.run([Piece(plan, {})]), WARM_UP + runs)[WARM_UP:]))
@@ -142,7 +137,7 @@ def _ort_events(graph: Graph, island: Island, values: Mapping[ir.Value, Any], ru
     with tempfile.TemporaryDirectory() as folder:
         options = safe_options(None, may_saturate(graph))
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "island"))
-        profiled = CpuIsland(graph, island.nodes, island.outputs, options)
+        profiled = CpuIsland(graph, island.nodes, island.outputs, options, threaded=True)
         for _ in range(runs):
             profiled.run({value: values[value] for value in island.inputs})
         traces = [json.loads(Path(session.end_profiling()).read_bytes(), strict=False) for session in profiled.sessions]

@@ -1,17 +1,17 @@
 """Where a run's time goes."""
 
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from ...errors import InputError
 from ...gpu.calibration import calibration
-from ...runtime.engine import Engine, Executed
+from ...runtime.engine import Engine, Executed, Request
 from ..explain.explanation import crossings
 from ..running import Feed, Subject, Track, adapter_name, as_session, quietly, settled_run
 from ..stopwatch import WARM_UP_SECONDS, Spread, repeat
@@ -85,15 +85,15 @@ class Profile:
 
 
 def _time_runs(
-    engine: Engine, feed: Feed, steps: Sequence[Executed], values: dict[ir.Value, Any], runs: int, progress: Track
+    engine: Engine, run: Callable[[], object], steps: Sequence[Executed], request: Request, runs: int, progress: Track
 ) -> tuple[Spread, list[float]]:
     """Whole runs, and each island's median. They take turns, so that a change in the machine's load touches both."""
     walls, islands = [], []
     for _ in progress(range(WARM_UP + runs), "Timing runs"):
-        walls += repeat(lambda: engine.run(feed), 1)
+        walls += repeat(run, 1)
         marks = [time.perf_counter()]
         for step in steps:
-            engine.run_island(step.island, values)
+            engine.run_island(step.island, request)
             marks.append(time.perf_counter())
         islands.append(np.diff(marks))
     return Spread.of(walls[WARM_UP:]), np.median(islands[WARM_UP:], axis=0).tolist()
@@ -145,6 +145,7 @@ def profile(
     model: Subject,
     feed: Feed,
     *,
+    outputs: Sequence[str] | None = None,
     placement: str = "all",
     adapter: int | str | None = None,
     runs: int = 20,
@@ -153,25 +154,27 @@ def profile(
     """Every figure is the median of `runs` samples after warm-up, taken outside the path of an ordinary run."""
     if runs < 1:
         raise InputError(f"runs is {runs}, but must be at least 1")
-    engine = as_session(model, placement, adapter).engine_for(feed)
-    steps, values = settled_run(engine, feed)
+    engine, steps, request = settled_run(as_session(model, placement, adapter), feed, outputs)
+    values, run = request.values, functools.partial(engine.run, feed, outputs)
     if any(step.run for step in steps) and engine.adapter and not engine.adapter.is_software:
-        repeat(lambda: engine.run(feed), 1, WARM_UP_SECONDS)
-    wall, island_walls = _time_runs(engine, feed, steps, values, runs, progress)
+        repeat(run, 1, WARM_UP_SECONDS)
+    wall, island_walls = _time_runs(engine, run, steps, request, runs, progress)
     moved: dict[str, list[int]] = {direction: [0] * len(steps) for direction in (UPLOAD, READBACK)}
     for crossing in crossings(engine, steps, values):
         moved[crossing.direction][crossing.island] += crossing.bytes
 
-    timeline, kernels, weights, activations = _Timeline(), [], 0, 0
+    timeline, kernels, constants, activations = _Timeline(), [], set(), 0
     for index, step in progress(list(enumerate(steps)), "Timing kernels"):
         edges = {}
         if step.run:
-            island, pieces = engine.gpu_island(step.island), step.run.pieces
+            island = engine.gpu_island(step.island)
+            pieces = island.prepare({str(value.name): values[value] for value in step.island.inputs}).pieces
             with island.lock:
                 own = gpu_kernels(engine.graph, island.runner, pieces, index, runs)
                 edges[UPLOAD] = upload_seconds(island.runner, pieces, runs)
             edges[READBACK] = len(pieces) * readback_seconds(island.device, moved[READBACK][index] // len(pieces), runs)
-            weights, activations = weights + island.runner.weight_bytes, activations + island.runner.activation_bytes
+            constants |= island.runner.memory.constants.buffers
+            activations += island.runner.memory.activation_bytes
         else:
             own = cpu_kernels(engine.graph, step.island, values, index, runs)
         timeline.add_island(index, island_walls[index], own, edges)
@@ -181,7 +184,7 @@ def profile(
 
     in_kernels = sum(kernel.seconds.median for kernel in kernels) or 1
     lone, fused = (sum(k.seconds.median for k in kernels if k.qdq == role) / in_kernels for role in ("lone", "fused"))
-    ceilings = _ceilings(engine, kernels)
+    ceilings, weights = _ceilings(engine, kernels), sum(buffer.size for buffer in constants)
     return Profile(
         model=engine.graph.label,
         adapter=adapter_name(engine),

@@ -1,23 +1,22 @@
 """8-bit functions of one 8-bit value. The oracle computes all 256 results, so any activation is exact."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from .. import dtypes
-from ..compiler import layout
-from ..compiler.builder import Builder
-from ..compiler.tensor import Tensor, View
-from ..graph.graph import Evaluate, Graph, input_at, is_op
+from ... import dtypes
+from ..graph import Evaluate, Graph, input_at, is_op
+from .steps import Step
 
+LOOKUP = "qdq_ep", "Lookup"
 POINTWISE = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp FastGelu
     Floor Gelu HardSigmoid HardSwish LeakyRelu Log Max Min Mish Mul Neg PRelu Pow QuickGelu
     Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Swish
     Tan Tanh ThresholdedRelu""".split()
-_WHOLE_UNITS = ("QLinearSigmoid", "QLinearLeakyRelu")
+WHOLE_UNITS = ("QLinearSigmoid", "QLinearLeakyRelu")
 _MAX_NODES = 32
 
 
@@ -39,14 +38,14 @@ def find_tables(graph: Graph, nodes: Sequence[ir.Node]) -> dict[ir.Node, Table]:
     chains: dict[ir.Value, Table] = {}  # float values that are functions of one 8-bit value
     tables: dict[ir.Node, Table] = {}
     for node in nodes:
-        if node in graph.invalid or not is_op(node, "QuantizeLinear", "DequantizeLinear", *POINTWISE, *_WHOLE_UNITS):
+        if node in graph.invalid or not is_op(node, "QuantizeLinear", "DequantizeLinear", *POINTWISE, *WHOLE_UNITS):
             continue
         varying = [value for value in graph.reads[node] if not graph.is_constant(value)]
         constants = [array for value in graph.reads[node] if (array := graph.stored(value)) is not None]
         if not varying or any(array.size != 1 for array in constants) or not _takes_any_shape(node, varying):
             continue
         result = node.outputs[0]
-        if is_op(node, "DequantizeLinear", *_WHOLE_UNITS):
+        if is_op(node, "DequantizeLinear", *WHOLE_UNITS):
             if varying == [node.inputs[0]] and varying[0].dtype in dtypes.BYTES:
                 table = Table(varying[0], (node,), 0)
                 if result.dtype == dtypes.FLOAT:
@@ -75,18 +74,20 @@ def _join(parts: list[Table], tables: dict[ir.Node, Table]) -> Table | None:
     return Table(roots.pop(), tuple(nodes), max(part.rank for part in inner + parts))
 
 
-def fill(graph: Graph, tables: dict[ir.Node, Table], evaluate: Evaluate) -> dict[ir.Node, View]:
-    filled = {}
-    for node, table in tables.items():
-        assert table.root.dtype
-        rank = 1 if table.root.shape is None else max(len(table.root.shape), 1)
-        codes = np.arange(256, dtype=np.uint8).view(table.root.dtype.numpy()).reshape(*[1] * (rank - 1), 256)
-        (entries,) = evaluate(sorted(table.nodes, key=graph.position.__getitem__), {table.root: codes}, node.outputs)
-        filled[node] = layout.constant(entries.reshape(256))
-    return filled
+def _entries(graph: Graph, table: Table, evaluate: Evaluate) -> np.ndarray:
+    assert table.root.dtype
+    rank = 1 if table.root.shape is None else max(len(table.root.shape), 1)
+    codes = np.arange(256, dtype=np.uint8).view(table.root.dtype.numpy()).reshape(*[1] * (rank - 1), 256)
+    nodes = sorted(table.nodes, key=graph.position.__getitem__)
+    return evaluate(nodes, {table.root: codes}, table.nodes[-1].outputs)[0].reshape(256)
 
 
-def look_up(b: Builder, codes: Tensor, table: Table, entries: View) -> Tensor:
-    codes = b.reshape(codes, (1,) * (table.rank - codes.rank) + codes.shape)
-    index = b.apply("elementwise.table_index", dtypes.INT32, codes, spare_bindings=1)
-    return replace(entries, shape=codes.shape, strides=(0,) * codes.rank, picks=((index, 1),), origin=b.origin)
+def tabulate(graph: Graph, steps: Sequence[Step], evaluate: Evaluate) -> list[Step]:
+    """The last step of each table becomes a lookup. Those before it stay, for whoever else reads them."""
+    tables = find_tables(graph, [step.node for step in steps])
+
+    def as_lookup(step: Step, table: Table) -> Step:
+        given = {"entries": functools.partial(_entries, graph, table, evaluate), "rank": table.rank}
+        return Step(LOOKUP, (table.root,), step.outputs, given, table.nodes)
+
+    return [as_lookup(step, tables[step.node]) if step.node in tables else step for step in steps]

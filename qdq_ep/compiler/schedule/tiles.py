@@ -1,8 +1,11 @@
-"""How a matrix product is cut among workgroups and threads."""
+"""How a matrix product is cut among workgroups and threads.
+
+The thresholds come from timing up to thirty tiles on each of 125 shapes, on an H100.
+"""
 
 from typing import NamedTuple
 
-from ..compiler.program import Limits
+from ..target import Target
 
 _BUSY_THREADS = 40_000  # enough to hide the latency of memory
 _STAGED_RESULTS = 180_000  # quads; from here on, tiles large enough to share loads still fill the GPU
@@ -41,7 +44,7 @@ def _direct(batches: int, rows: int, quads: int, steps: int) -> Tile:
     return Tile(False, own_rows, 1, row_threads, quad_threads, split, 2 if 2 * split <= steps and split <= 8 else 1)
 
 
-def _for_packed(batches: int, rows: int, quads: int, steps: int) -> Tile:
+def for_packed(batches: int, rows: int, quads: int, steps: int) -> Tile:
     results = batches * rows * quads
     if steps <= 2 or rows < 32 or results < _STAGED_RESULTS * (2 if steps >= 128 else 1):
         return _direct(batches, rows, quads, steps)
@@ -49,7 +52,7 @@ def _for_packed(batches: int, rows: int, quads: int, steps: int) -> Tile:
     return Tile(True, 8 if results >= 4 * _STAGED_RESULTS else 4, 1, *threads, 1, 4)
 
 
-def _for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
+def for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
     """Operands that are computed as they are loaded are shared early, and by many rows."""
     results = batches * rows * quads
     depth = min(4, 1 << (steps - 1).bit_length())
@@ -63,18 +66,13 @@ def _for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
     return Tile(True, 8 if results >= 2 * _STAGED_RESULTS and rows >= 96 else 4, 1, 16, 8, 1, depth)
 
 
-def _for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:
+def for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:
     """Loading the left operand is most of the work, so every thread loads one step of one row."""
     split = min(16, 1 << (-(-steps // 2) - 1).bit_length())
     return Tile(True, 4, 1, max(2, 16 // split), 8, split, 2)
 
 
-_BY_FORM = {"separable": _for_separable, **dict.fromkeys(("weight_only", "integer", "float"), _for_expressions)}
-
-
-def choose_tile(batches: int, rows: int, quads: int, steps: int, form: str, limits: Limits) -> Tile:
-    """The thresholds come from timing up to thirty tiles on each of 125 shapes, on an H100."""
-    tile = _BY_FORM.get(form, _for_packed)(batches, rows, quads, steps)
-    while tile.workgroup_bytes > limits.workgroup_bytes:
+def fitted(tile: Tile, target: Target) -> Tile:
+    while tile.workgroup_bytes > target.workgroup_bytes:
         tile = tile._replace(split=tile.split // 2) if tile.split > 1 else tile._replace(steps=tile.steps // 2)
     return tile

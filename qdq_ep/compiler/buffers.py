@@ -1,0 +1,50 @@
+"""The kinds of GPU memory, by who fills it and how long it lives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .dims import Shape, Size
+
+
+@dataclass(eq=False)
+class Buffer:
+    nbytes: Size
+
+
+@dataclass(eq=False)
+class Temporary(Buffer):
+    """Written by kernels, in memory that others use before and after. An output may be the caller's memory instead."""
+
+
+@dataclass(eq=False)
+class Input(Buffer):
+    """The caller's: uploaded for each run, or bound where it lies."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Constant(Buffer):
+    """Uploaded once. A large one is read or packed anew on each call of `read`, so that only the GPU holds it."""
+
+    read: Callable[[], np.ndarray]
+    is_scalar: bool = False
+    digest: bytes | None = field(default=None, init=False)  # of its content, once that has been uploaded
+
+
+@dataclass(eq=False)
+class Planned(Buffer):
+    """A table that follows from sizes. The host fills it for each plan, so that those sizes can vary."""
+
+    fill: Callable[..., np.ndarray]
+    arguments: Shape
+
+
+@dataclass(eq=False)
+class State(Buffer):
+    """Kept from one run to the next."""
+
+
+STATUS = State(16)  # a kernel sets its first word to send the run to the CPU

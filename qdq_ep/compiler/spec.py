@@ -1,0 +1,114 @@
+"""A spec says what a kernel computes. Its configurations say how, and are chosen after the trace, for each shape."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from .dims import Size
+from .shader import Shader
+from .target import Target
+from .tensor import Tensor
+
+Context = dict[str, Hashable]
+Config = TypeVar("Config", bound=tuple)  # a NamedTuple
+
+_SMALLEST_BUCKET = 256  # most texts are shorter, so a stream of them needs one set of shaders
+
+
+class Numbers:
+    """A spec's sizes, for one shape."""
+
+    def __init__(self, values: Mapping[str, int], varying: Collection[str]) -> None:
+        self._values, self.varying = values, varying
+
+    def __getitem__(self, name: str) -> int:
+        return self._values[name]
+
+    def bucket(self, name: str, smallest: int = _SMALLEST_BUCKET) -> int:
+        """An upper bound to choose by. For a size that varies it is a power of two, so that many shapes share it."""
+        value = self._values[name]
+        return max(smallest, 1 << (value - 1).bit_length()) if name in self.varying else value
+
+
+class Spec(ABC, Generic[Config]):
+    """Subclass it as a frozen dataclass of the operands. Only `sizes` and `define` run while tracing."""
+
+    @property
+    @abstractmethod
+    def package(self) -> str:
+        """The folder whose manifest names its variants."""
+
+    @property
+    @abstractmethod
+    def template(self) -> str:
+        """The entry point."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Mapping[str, Size]:
+        """The templates see them as WGSL expressions, and the methods below as numbers."""
+
+    @property
+    def operations(self) -> Size:
+        """Multiplications and additions, if they are what bounds it."""
+        return 0
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether those are 8-bit."""
+        return False
+
+    @abstractmethod
+    def define(self, shader: Shader) -> Context:
+        """Bind the operands. Returns what the templates see in every configuration."""
+
+    def key(self, sizes: Numbers) -> Any:
+        """The rounded sizes that a configuration is chosen by."""
+        return ()
+
+    @abstractmethod
+    def default(self, key: Any, target: Target) -> Config: ...
+
+    def candidates(self, key: Any, target: Target) -> Iterable[Config]:
+        """Others that are right for every shape with this key, and may be faster on some adapter."""
+        return ()
+
+    @abstractmethod
+    def workgroups(self, sizes: Numbers, config: Config) -> int: ...
+
+    def context(self, config: Config) -> Context:
+        """What the templates see of a configuration."""
+        return config._asdict()  # type: ignore[attr-defined]
+
+
+class Threads(NamedTuple):
+    """The configuration of a kernel whose threads share nothing."""
+
+    threads: int = 256
+
+
+class Condition(NamedTuple):
+    """Where the best way to compute something depends on a size, both ways are traced, and each plan takes one."""
+
+    amount: Size
+    limit: int
+    is_above: bool
+
+    def holds(self, amount: int) -> bool:
+        return (amount > self.limit) == self.is_above
+
+
+def fork(amount: Size, limit: int) -> tuple[Condition, Condition]:
+    """That the amount is at most the limit, and that it is above it."""
+    return Condition(amount, limit, False), Condition(amount, limit, True)
+
+
+@dataclass(eq=False)
+class Anchor(Tensor):
+    """The result of a kernel that is not elementwise. What is applied to it becomes that kernel's epilogue."""
+
+    axis: int  # the kernel produces four neighbours along this axis at a time
+    specs: tuple[tuple[Spec, Condition | None], ...]  # one, or one for each side of a fork
+    bindings: int  # for its own operands
+    exact: bool

@@ -1,0 +1,65 @@
+"""The memory that one runner's programs work in."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import wgpu
+
+from ..compiler.buffers import Buffer, Constant, State
+from ..compiler.program import Plan, Program
+from .constants import Constants
+from .device import READBACK, Device
+from .resident import Recycler, Storage
+
+Placed = Mapping[Buffer, Storage]  # buffers that lie in the caller's arrays for a run
+
+_GROWTH = 1.25  # a buffer that must grow takes some room for the next, slightly larger, shape
+
+
+class Memory:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.constants = Constants(device)
+        self.trim()
+
+    def trim(self) -> None:
+        """Free everything but the weights."""
+        device = self._device
+        self._slots: dict[int, wgpu.GPUBuffer] = {}
+        self._readbacks: dict[int, wgpu.GPUBuffer] = {}
+        self._states: dict[Buffer, wgpu.GPUBuffer] = {}
+        self.recyclers: dict[str, Recycler] = defaultdict(lambda: Recycler(device))
+
+    @property
+    def activation_bytes(self) -> int:
+        return sum(buffer.size for buffer in self._slots.values())
+
+    def _grown(self, old: wgpu.GPUBuffer | None, size: int) -> int:
+        return max(size, min(int(old.size * _GROWTH), self._device.target.binding_bytes)) if old else size
+
+    def reserve(self, plan: Plan, placed: Placed) -> bool:
+        """Whether some slot has moved, so that whatever names one is stale."""
+        has_moved = False
+        for slot, size in plan.slot_bytes(placed).items():
+            old = self._slots.get(slot)
+            if old is None or old.size < size:
+                self._slots[slot] = self._device.buffer(self._grown(old, size))
+                has_moved |= old is not None
+        return has_moved
+
+    def readback(self, piece: int, size: int) -> wgpu.GPUBuffer:
+        old = self._readbacks.get(piece)
+        if old is None or old.size < size:
+            self._readbacks[piece] = self._device.buffer(self._grown(old, size), READBACK)
+        return self._readbacks[piece]
+
+    def find(self, program: Program, buffer: Buffer, placed: Placed) -> wgpu.GPUBuffer:
+        if buffer in placed:
+            return placed[buffer].buffer
+        if isinstance(buffer, Constant):
+            return self.constants[buffer]
+        if isinstance(buffer, State):
+            if buffer not in self._states:
+                self._states[buffer] = self._device.buffer(int(buffer.nbytes))
+            return self._states[buffer]
+        return self._slots[program.slots[buffer]]

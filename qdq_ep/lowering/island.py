@@ -1,0 +1,63 @@
+"""An island made ready to trace: its steps after the passes, and what is the same for every shape."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from ..compiler.constants import Memory
+from ..compiler.target import Target
+from ..graph.graph import Evaluate, Graph
+from ..graph.partition import Island
+from ..graph.passes.hoisting import hoist_quantizers
+from ..graph.passes.steps import Step, drop_unread
+from ..graph.passes.tables import LOOKUP, tabulate
+from ..ops.registry import OPS, Aliasing
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the islands of one graph share."""
+
+    graph: Graph
+    evaluate: Evaluate
+    on_host: Collection[ir.Node]
+    fuses: bool = True
+    memory: Memory = field(default_factory=dict)  # so that a weight is packed once, whichever island reads it
+
+
+def _shared_values(steps: Sequence[Step], outputs: Collection[ir.Value]) -> set[ir.Value]:
+    """Values that several kernels read. One whose readers all end in the same kernel need not be stored."""
+    readers: dict[ir.Value, set[Step | None]] = defaultdict(set, {value: {None} for value in outputs})
+    kernels: dict[ir.Value, set[Step | None]] = defaultdict(set, {value: {None} for value in outputs})
+    for step in reversed(steps):
+        if step.reads_only_shapes:
+            continue
+        ends = set().union(*(kernels[value] for value in step.outputs))
+        joins = len(ends) == 1 and None not in ends and step.op in OPS and OPS[step.op].fuses
+        end = ends.pop() if joins else step
+        for value in step.reads:
+            readers[value].add(step)
+            kernels[value].add(end)
+    return {value for value in readers if len(readers[value]) > 1 and len(kernels[value]) > 1}
+
+
+class Lowering:
+    def __init__(self, setting: Setting, island: Island, target: Target) -> None:
+        self.setting, self.island, self.target = setting, island, target
+        self.stated: dict[ir.Value, Any] = {value: value.shape for value in island.inputs}
+        graph, steps = setting.graph, [Step.of(node) for node in island.nodes]
+        if setting.fuses:
+            steps = drop_unread(tabulate(graph, steps, setting.evaluate), island.outputs)
+            steps = hoist_quantizers(graph, steps, set(island.outputs), self._rearranges)
+        self.steps = steps
+        self.shared = _shared_values(steps, island.outputs) if setting.fuses else set()
+
+    @property
+    def lookups(self) -> dict[ir.Node, Step]:
+        return {step.node: step for step in self.steps if step.op == LOOKUP}
+
+    def _rearranges(self, step: Step) -> bool:
+        return step.node not in self.setting.on_host and step.op in OPS and OPS[step.op].aliasing == Aliasing.REARRANGES

@@ -1,0 +1,119 @@
+"""DynamicQuantizeLinear: one kernel for a small tensor, and two for a large one."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx_ir import DataType
+
+from ..compiler import layout
+from ..compiler.address import Space
+from ..compiler.buffers import Temporary
+from ..compiler.builder import Builder
+from ..compiler.dims import Size, applied, ceil_div, multiple_of, product
+from ..compiler.layout import QUAD
+from ..compiler.shader import Shader
+from ..compiler.spec import Context, Numbers, Spec, Threads, fork
+from ..compiler.target import Target
+from ..compiler.tensor import Tensor, View
+from ..dtypes import FLOAT
+from .registry import Work, op, require
+
+_THREADS = 256  # and so the most ranges that a workgroup can join
+_SINGLE_PASS_QUADS = 1 << 15
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """What both kernels know of the tensor."""
+
+    source: Tensor
+    space: Space
+    ranges: Temporary  # of its parts
+    origin: Hashable
+
+    package = "dynamic_quantize_linear"
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        quads = self.space.cols // QUAD
+        count = self.space.rows * quads
+        parts = applied(min, _THREADS, to=ceil_div(count, 2 * _THREADS))
+        return {"count": count, "quads": quads, "length": self.space.shape[self.space.col_axes[0]], "parts": parts}
+
+    def define_source(self, shader: Shader) -> Context:
+        shader.credit(self.origin)
+        shader.function("source", self.source, self.space)
+        return {"ragged": not multiple_of(self.sizes["length"], QUAD)}
+
+
+@dataclass(frozen=True)
+class _Ranges(_Scan, Spec[Threads]):
+    template = "dynamic_quantize_linear/range.wgsl.jinja"
+
+    def define(self, shader: Shader) -> Context:
+        return self.define_source(shader) | {"ranges": shader.bind(self.ranges, "vec2u", writable=True)}
+
+    def default(self, key: tuple, target: Target) -> Threads:
+        return Threads(_THREADS)
+
+    def candidates(self, key: tuple, target: Target) -> list[Threads]:
+        return [Threads(64), Threads(128)]
+
+    def workgroups(self, sizes: Numbers, config: Threads) -> int:
+        return sizes["parts"]
+
+
+class _Grid(NamedTuple):
+    most_workgroups: int
+    threads: int = _THREADS
+
+
+@dataclass(frozen=True)
+class _Quantize(_Scan, Spec[_Grid]):
+    result: Tensor
+    codes: View
+    scale: View
+    zero: View
+    is_single_pass: bool  # then each workgroup reads the whole tensor
+
+    template = "dynamic_quantize_linear/quantize.wgsl.jinja"
+
+    def define(self, shader: Shader) -> Context:
+        assert self.scale.buffer
+        context = self.define_source(shader)
+        shader.result(self.result, self.codes, self.space, {self.scale: "scale", self.zero: "zero_point"})
+        return context | {
+            "single_pass": self.is_single_pass,
+            "ranges": None if self.is_single_pass else shader.bind(self.ranges, "vec2u"),
+            "scale_and_zero": shader.bind(self.scale.buffer, "u32", writable=True),
+        }
+
+    def default(self, key: tuple, target: Target) -> _Grid:
+        return _Grid(16 if self.is_single_pass else 1024)
+
+    def candidates(self, key: tuple, target: Target) -> list[_Grid]:
+        return [_Grid(most) for most in ((1, 4, 64) if self.is_single_pass else (64, 256, 4096))]
+
+    def workgroups(self, sizes: Numbers, config: _Grid) -> int:
+        return min(config.most_workgroups, -(-sizes["count"] // config.threads))
+
+
+@op("DynamicQuantizeLinear", quantized=True, work=Work.QUANTIZES)
+def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    require(product(x.shape) > 0, "an empty tensor has no range")
+    source = b.make_inlinable(x if x.shape else b.reshape(x, (1,)))
+    axis = b.quad_axis(source)
+    space = Space.along(source.shape, source.rank - 1 if axis is None else axis)
+    parameters = Temporary(32)
+    scale, zero = View(FLOAT, (), parameters, ()), View(DataType.UINT8, (), parameters, (), offset=16)
+    codes = layout.allocate(DataType.UINT8, space.shape, (*space.row_axes, *space.col_axes))
+    codes.origin = b.origin
+    result = b.apply("quantize_linear.quantize", DataType.UINT8, source, scale, zero, literals=("0.0", "255.0"))
+
+    scan = source, space, Temporary(8 * _THREADS), b.origin
+    small, large = fork(space.rows * (space.cols // QUAD), _SINGLE_PASS_QUADS)
+    b.launch(_Quantize(*scan, result, codes, scale, zero, is_single_pass=True), small)
+    b.launch(_Ranges(*scan), large)
+    b.launch(_Quantize(*scan, result, codes, scale, zero, is_single_pass=False), large)
+    return b.reshape(codes, x.shape), scale, zero

@@ -1,0 +1,88 @@
+"""The engines of one model. Fed initializers and the branches of its Ifs each make another graph of it."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from ..graph.graph import Graph, overridable
+from ..graph.load import Loaded
+from ..graph.tensors import drop_tensors
+from ..lowering.branches import Branches
+from ..lowering.claims import is_quantized
+from .engine import Engine
+from .feeds import Checked
+from .settings import Settings
+
+_KEPT_OVERRIDES = 8
+_KEPT_BRANCHES = 16
+
+
+class _Variant:
+    """The model with some initializers fed."""
+
+    def __init__(self, branches: Branches, settings: Settings) -> None:
+        self.branches, self._settings = branches, settings
+        self.whole = Engine(branches.graph, settings)
+        self._lock = threading.Lock()
+        self._inlined: dict[Graph, Engine] = {}
+        has_work = self.whole.device and any(map(is_quantized, branches.graph.model.graph.all_nodes()))
+        self._chooses = bool(has_work and branches.can_choose)
+        if not self._chooses:
+            self.whole.open_cpu_islands()
+
+    @property
+    def engines(self) -> list[Engine]:
+        return list(dict.fromkeys([self.whole, *self._inlined.values()]))
+
+    def engine_for(self, inputs: Checked) -> Engine:
+        if not self._chooses or (graph := self.branches.graph_for(inputs)) is self.whole.graph:
+            return self.whole
+        with self._lock:
+            if graph not in self._inlined:
+                engine = Engine(graph, self._settings)
+                # Branches that stay on the CPU share one session there, and so their weights.
+                self._inlined[graph] = engine if any(island.on_gpu for island in engine.islands) else self.whole
+                if len(self._inlined) > _KEPT_BRANCHES:
+                    del self._inlined[next(iter(self._inlined))]
+            return self._inlined[graph]
+
+
+class Variants:
+    def __init__(self, loaded: Loaded, settings: Settings) -> None:
+        self._loaded, self._settings = loaded, settings
+        self.overridable = frozenset(str(value.name) for value in overridable(loaded.model))
+        self._default = _Variant(Branches(loaded.copy() if self.overridable else loaded), settings)
+        self.default = self._default.whole
+        self._overriding: dict[frozenset[str], _Variant] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [engine for variant in (self._default, *self._overriding.values()) for engine in variant.engines]
+
+    def _variant_for(self, feed: Mapping[str, Any]) -> _Variant:
+        """Initializers are folded and packed as constants, so a feed that overrides some needs a graph of its own."""
+        if not self.overridable or not isinstance(feed, Mapping) or not (names := self.overridable.intersection(feed)):
+            return self._default
+        with self._lock:
+            if names not in self._overriding:
+                self._overriding[names] = _Variant(Branches(self._loaded.copy(), names), self._settings)
+                if len(self._overriding) > _KEPT_OVERRIDES:
+                    del self._overriding[next(iter(self._overriding))]
+            return self._overriding[names]
+
+    def branches_for(self, feed: Mapping[str, Any]) -> Branches:
+        return self._variant_for(feed).branches
+
+    def engine_for(self, feed: Mapping[str, Any]) -> tuple[Engine, Checked]:
+        self.default.check_usable()
+        variant = self._variant_for(feed)
+        inputs = variant.whole.feeds.check(feed)
+        return variant.engine_for(inputs), inputs
+
+    def close(self) -> None:
+        for engine in self.engines:
+            engine.close()
+        for variant in (self._default, *self._overriding.values()):
+            variant.branches.release()
+        drop_tensors(self._loaded.model)

@@ -58,7 +58,7 @@ def division_type(opset: int, scale: DataType, precision: int = 0) -> DataType:
 
 def narrow_int64(array: np.ndarray) -> np.ndarray:
     narrow = array.astype(np.int32)
-    if not np.array_equal(narrow, array):
+    if np.count_nonzero(narrow != array):
         raise Declined(BEYOND_INT32, Cause.INT64)
     return narrow
 

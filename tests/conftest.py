@@ -5,7 +5,7 @@ import pytest
 
 from qdq_ep.gpu.adapters import find_adapter, open_device
 
-pytest.register_assert_rewrite("support", "random_graphs", "random_histories")
+pytest.register_assert_rewrite("support", "random_graphs", "random_histories", "random_variants")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Builds small models, and checks that they ran on the GPU and ran right."""
 
+import itertools
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -18,6 +20,7 @@ class Net:
     def __init__(self, opset=21, seed=0):
         self.opset, self.rng = opset, np.random.default_rng(seed)
         self.nodes, self.inputs, self.initializers, self.feed = [], [], [], {}
+        self._numbers = itertools.count()
 
     def input(self, array, shape=None, name=None):
         name, array = name or f"input{len(self.inputs)}", np.asarray(array)
@@ -32,11 +35,22 @@ class Net:
         return name
 
     def op(self, op_type, *inputs, outputs=1, name=None, domain="", **attributes):
-        name = f"{op_type}{len(self.nodes)}" if name is None else name
+        number = next(self._numbers)
+        name = f"{op_type}{number}" if name is None else name
         names = ["" if x is None else x if isinstance(x, str) else self.constant(x) for x in inputs]
-        results = [f"value{len(self.nodes)}_{index}" for index in range(outputs)]
+        results = [f"value{number}_{index}" for index in range(outputs)]
         self.nodes.append(helper.make_node(op_type, names, results, name, domain=domain, **attributes))
         return results[0] if outputs == 1 else results
+
+    def choose(self, condition, then, otherwise):
+        """An If. Each branch is a function that adds nodes, and returns its result."""
+        branches = {}
+        for name, build in (("then_branch", then), ("else_branch", otherwise)):
+            first = len(self.nodes)
+            result = onnx.ValueInfoProto(name=build())
+            branches[name] = helper.make_graph(self.nodes[first:], name, [], [result])
+            del self.nodes[first:]
+        return self.op("If", condition, **branches)
 
     def codes(self, shape, dtype=np.uint8):
         limits = np.iinfo(dtype)

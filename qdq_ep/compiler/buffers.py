@@ -31,6 +31,7 @@ class Constant(Buffer):
 
     read: Callable[[], np.ndarray]
     is_scalar: bool = False
+    is_gathered: bool = False  # whether some kernel reads it as it is, so that a packed copy would be a second one
     digest: bytes | None = field(default=None, init=False)  # of its content, once that has been uploaded
 
 

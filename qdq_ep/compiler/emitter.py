@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from ..errors import Cause, Declined
 from . import layout
 from .address import Space
-from .buffers import Buffer
 from .dims import Dim, hint, pin, product
 from .kernel import Kernel
 from .schedule.map import Map
@@ -25,7 +24,6 @@ class Emitter:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.kernels: list[Kernel] = []
-        self.bound: set[Buffer] = set()  # by those kernels
         self.oversize = False  # whether some buffer passes the adapter's limits
         self._conditions: tuple[Condition, ...] = ()
 
@@ -92,5 +90,4 @@ class Emitter:
         if len(kernel.bindings) > (most := self.target.storage_bindings):
             raise Declined(f"a kernel needs more than the adapter's {most} storage bindings", Cause.TOO_LARGE)
         self.oversize |= not kernel.fits
-        self.bound.update(binding.buffer for binding in kernel.bindings)
         self.kernels.append(kernel)

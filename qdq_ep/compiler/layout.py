@@ -35,10 +35,12 @@ def allocate(dtype: DataType, shape: Shape, order: Sequence[int] | None = None) 
     return View(dtype, shape, Temporary(nbytes(dtype, product(extents))), tuple(strides[a] for a in range(len(shape))))
 
 
-def deferred(dtype: DataType, shape: tuple[int, ...], read: Callable[[], np.ndarray]) -> View:
+def deferred(
+    dtype: DataType, shape: tuple[int, ...], read: Callable[[], np.ndarray], is_gathered: bool = False
+) -> View:
     """A constant whose values are fetched each time that they are needed."""
     count = product(shape)
-    buffer = Constant(nbytes(dtype, count), lambda: np.asarray(read(), order="C"), is_scalar=count == 1)
+    buffer = Constant(nbytes(dtype, count), lambda: np.asarray(read(), order="C"), count == 1, is_gathered)
     return View(dtype, shape, buffer, dense_strides(shape))
 
 

@@ -99,7 +99,8 @@ class Runner:
                 edges.placed[source] = value.storage
             else:
                 edges.uploads[source] = dtypes.to_storage(np.asarray(value))
-        edges.uploads.update(plan.tables)
+        if plan.program.tables:
+            edges.uploads.update(plan.tables)
         for name, (buffer, dtype, _) in plan.program.outputs.items() if kept else ():
             if name not in kept:
                 continue
@@ -123,9 +124,9 @@ class Runner:
         return [self._pipelines[dispatch] for dispatch in plan.dispatches]
 
     def _load(self, plan: Plan, placed: Placed) -> _Loaded:
-        if plan.program not in self._loaded:
+        if (loaded := self._loaded.get(plan.program)) is None:
             self._compile(plan)
-        loaded = self._loaded[plan.program]
+            loaded = self._loaded[plan.program]
         if loaded.written is not plan.uniforms or loaded.reserved != tuple(placed):
             if self.memory.reserve(plan, placed) or self._strays:
                 self._forget_bindings()

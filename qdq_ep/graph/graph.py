@@ -205,6 +205,12 @@ class Graph:
         """Whether it dequantizes a constant."""
         return node is not None and is_op(node, "DequantizeLinear") and all(map(self.is_constant, self.reads[node]))
 
+    def is_gathered(self, value: ir.Value) -> bool:
+        """Whether it is the table of a Gather, as it is or dequantized."""
+        readers = [user for user in self.users.get(value, ()) if user.inputs and user.inputs[0] is value]
+        dequantized = (reader.outputs[0] for reader in readers if is_op(reader, "DequantizeLinear"))
+        return any(is_op(reader, "Gather") for reader in readers) or any(map(self.is_gathered, dequantized))
+
     def is_tied(self, node: ir.Node) -> bool:
         """Whether it transposes a weight that others read as it is, such as an embedding that gives the logits too."""
         weight = node.inputs[0] if is_op(node, "Transpose") else None

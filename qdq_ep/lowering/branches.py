@@ -47,7 +47,9 @@ class _Conditions:
         inputs = dict.fromkeys([*graph.boundary(needed), *(value for value in outputs if value in graph.inputs)])
         self._names = [str(value.name) for value in inputs]
         island = Island(True, tuple(needed), tuple(inputs), outputs)
-        self._programs = Programs(Lowering(Setting(graph, oracle, on_host), island, _UNBOUNDED), on_the_host=True)
+        self._programs = Programs(
+            Lowering(Setting(graph, oracle, on_host, tabled), island, _UNBOUNDED), on_the_host=True
+        )
 
     def decide(self, inputs: Mapping[str, Any]) -> dict[int, bool]:
         """An If that is left out runs on the CPU, where onnxruntime names any fault of the feed."""

@@ -69,10 +69,6 @@ def is_quantized(node: ir.Node) -> bool:
     return found is not None and found.quantized
 
 
-def _stays_with(producer: ir.Node) -> Reason:
-    return Reason(f"it stays with its {producer.op_type}, which runs on the CPU", Cause.NEIGHBOUR)
-
-
 class Claims:
     def __init__(self, graph: Graph, placement: str, broken: Collection[Assumption] = ()) -> None:
         self._graph, self._placement = graph, placement
@@ -82,10 +78,10 @@ class Claims:
         nodes = [node for node in graph.nodes if node not in graph.folded]
         self.claimed: dict[ir.Node, None] = {}
         self.on_host = set() if placement == "qdq" else host_nodes(graph, nodes)
-        self._tabled = set() if placement == "qdq" or broken else only_in_tables(graph, nodes)
+        self.tabled = set() if placement == "qdq" or broken else only_in_tables(graph, nodes)
         for node in nodes:
             try:
-                if node not in self.on_host and node not in self._tabled:
+                if node not in self.on_host and node not in self.tabled:
                     self._check(node)
                 self.claimed[node] = None
             except Declined as declined:
@@ -122,7 +118,7 @@ class Claims:
     def _unit_ends(self, declined: Collection[ir.Node]) -> dict[ir.Node, Reason]:
         """`auto` leaves a declined node its Q, so that onnxruntime can fuse the unit and only codes cross."""
         return {
-            user: _stays_with(node)
+            user: Reason(f"it stays with its {node.op_type}, which runs on the CPU", Cause.NEIGHBOUR)
             for node in (declined if self._placement == "auto" else ())
             for value in node.outputs
             for user in self._graph.users.get(value, ())
@@ -142,8 +138,4 @@ class Claims:
     def around(self, island: Island, node: ir.Node) -> tuple[list[Island], dict[ir.Node, Reason]]:
         """The island in parts, with one node on the CPU; and why any others go there with it."""
         along = self._unit_ends([node])
-        rest = [other for other in island.nodes if other is not node and other not in along]
-        if node in self._tabled or self._tabled.intersection(along):
-            exposed = self._tabled.intersection(rest) - only_in_tables(self._graph, rest)
-            along |= {other: _stays_with(node) for other in exposed if not has_kernel(self._graph, other)}
-        return partition(self._graph, set(rest).difference(along), self._rules, island), along
+        return partition(self._graph, set(island.nodes) - {node, *along}, self._rules, island), along

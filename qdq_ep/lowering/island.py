@@ -23,7 +23,8 @@ class Setting:
 
     graph: Graph
     evaluate: Evaluate
-    on_host: Collection[ir.Node]
+    on_host: Collection[ir.Node] = ()
+    tabled: Collection[ir.Node] = ()  # claimed as parts of tables, whether or not they have kernels
     fuses: bool = True
     memory: Memory = field(default_factory=dict)  # so that a weight is packed once, whichever island reads it
 

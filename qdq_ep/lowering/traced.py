@@ -23,7 +23,8 @@ class Premises:
     pinned: dict[str, np.ndarray]  # those whose very values shaped it
 
     def values_hold(self, inputs: Mapping[str, Any]) -> bool:
-        return all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in self.pinned.items())
+        pinned = self.pinned.items()
+        return not pinned or all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in pinned)
 
     def free_sizes(self, inputs: Mapping[str, Any]) -> list[int] | None:
         """None where these inputs are of another form."""

@@ -18,10 +18,11 @@ from ..compiler.tensor import Dequantized, Tensor, View
 from ..errors import Cause, Declined, InputError, Reason
 from ..graph.graph import attributes
 from ..graph.passes.steps import Step
+from ..graph.passes.tables import LOOKUP
 from ..ops.movement import has_symbols
 from ..ops.registry import OPS, require
 from . import shapes
-from .claims import has_kernel
+from .claims import check_kernel, has_kernel
 from .host import FEW
 from .island import Lowering
 from .traced import Premises, Refused, Traced, batched_inputs, concrete
@@ -139,6 +140,8 @@ class _Trace:
         return step.node in self._setting.on_host and (is_literal or step.reads_only_shapes)
 
     def _call(self, step: Step) -> Any:
+        if step.node in self._setting.tabled and step.op != LOOKUP:  # some refusal has broken its table
+            check_kernel(self._graph, step.node)
         b, found = self._b, OPS[step.op]
         b.opset = 0 if step.op[0] else self._graph.opset
         inputs: list[Any] = []
@@ -214,7 +217,8 @@ class _Trace:
             return layout.transpose(source, attributes(producer).get("perm") or range(source.rank)[::-1])
         if value not in memory:
             assert value.dtype and value.shape is not None
-            memory[value] = layout.deferred(value.dtype, value.shape.numpy(), lambda: np.asarray(graph.constant(value)))
+            shape, is_gathered = value.shape.numpy(), graph.is_large(value) and graph.is_gathered(value)
+            memory[value] = layout.deferred(value.dtype, shape, lambda: np.asarray(graph.constant(value)), is_gathered)
         return memory[value]
 
     def _tensor(self, value: ir.Value) -> Tensor:

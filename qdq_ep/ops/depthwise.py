@@ -132,3 +132,7 @@ class Separable(Gemm):
 
     def tile(self, key: GemmKey) -> Tile:
         return tiles.for_separable(*key)
+
+    def candidates(self, key: GemmKey, target: Target) -> Iterator[Tile]:
+        """Its default goes by the depth alone."""
+        return (self.default(key._replace(steps=steps), target) for steps in (2, 4, 8, 16, 32))

@@ -30,8 +30,6 @@ from .movement import expand, transpose
 from .quantize import dequantize
 from .registry import CONTRIB, Work, op, require
 
-_TIED_ELEMENTS = 1 << 16
-
 
 def _is_fixed_along(parameter: Tensor, axis: int) -> bool:
     """`axis` counts from the end."""
@@ -68,9 +66,7 @@ def _packed(b: Builder, right: Operand) -> Weights | None:
     if not is_fixed or not all(b.is_constant(tensor) for tensor in (right.codes, *right.parameters)):
         return None
     codes, scale, zero = map(b.known, right)
-    if codes and codes.buffer in b.bound and codes.size >= _TIED_ELEMENTS:
-        return None  # an earlier kernel reads it as it is, and packing would put it on the GPU a second time
-    return b.remember(_pack, codes, scale, zero, shape)
+    return None if codes and codes.buffer.is_gathered else b.remember(_pack, codes, scale, zero, shape)
 
 
 def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias: Tensor | None) -> Tensor:

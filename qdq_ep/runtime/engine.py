@@ -52,7 +52,7 @@ class Latest(NamedTuple):
     refused: dict[ir.Node, Reason]  # the nodes that these inputs took out of their islands
 
 
-@dataclass
+@dataclass(slots=True)
 class Request:
     """One run in progress."""
 
@@ -88,8 +88,8 @@ class Engine:
         self._splits: dict[tuple[Island, ir.Node], tuple[list[Island], dict[ir.Node, Reason]]] = {}
         self._routes: dict[tuple[ir.Value, ...], Routes] = {}
         self.claims = self._claim(self.device) if self.device else None
-        on_host = self.claims.on_host if self.claims else ()
-        self.setting = Setting(graph, self.oracle, on_host, fuses=settings.placement != "qdq")
+        on_host, tabled = (self.claims.on_host, self.claims.tabled) if self.claims else ((), ())
+        self.setting = Setting(graph, self.oracle, on_host, tabled, fuses=settings.placement != "qdq")
         self.islands = self.claims.islands() if self.claims else partition(graph, (), Repetition())
         self.cpu_islands = CpuIslands(graph, settings, splits_units=bool(self.claims) and settings.placement == "qdq")
         # Outputs belong to the caller, so those that are inputs or constants too are copied.
@@ -143,6 +143,8 @@ class Engine:
 
     def gpu_island(self, island: Island) -> GpuIsland:
         assert self.device
+        if found := self._on_gpu.get(island):
+            return found
         check_process(self.device.process)
         with self._lock:
             self.check_usable()
@@ -188,7 +190,9 @@ class Engine:
         route = routes.find(inputs, kept)
         values = dict(zip(self.graph.inputs, inputs))
         request = Request(values, run_options, kept, not route.is_settled, len(route.islands) == 1)
-        steps = [step for island in route.islands for step in self.run_island(island, request)]
+        steps: list[Executed] = []
+        for island in route.islands:
+            steps += self.run_island(island, request)
         self.latest = Latest(route, steps, request.refused)
         if not route.is_settled:
             routes.settle(Family.of(inputs, kept), _given_back(self.latest), any(step.run for step in steps))
@@ -227,7 +231,7 @@ class Engine:
         return self._splits[island, node]
 
     def _try_the_gpu(self, island: Island, request: Request) -> Executed:
-        if reason := self._faults.get(island):
+        if self._faults and (reason := self._faults.get(island)):
             return Executed(island, None, reason)
         if request.run_options and request.run_options.terminate:
             raise InputError(f"{self.graph.label}: the run options' terminate flag is set")

@@ -10,7 +10,6 @@ from onnx_ir import DataType
 from ..compiler.kernel import Dispatch
 from ..compiler.program import Plan
 from ..errors import Cause, Declined
-from ..gpu.adapters import check_process
 from ..gpu.calibration import calibration
 from ..gpu.device import Device
 from ..gpu.runner import NONE_KEPT, Kept, Piece, Runner
@@ -83,10 +82,9 @@ class GpuIsland:
             raise Declined(reason, Cause.TOO_LARGE)
 
     def run(self, run: Run, kept: Kept = NONE_KEPT) -> dict[str, Any]:
-        check_process(self.device.process)
         with self.lock:
             results = self.runner.run(run.pieces, kept)
-        return results | run.traced.host_results(run.pieces[0].plan)
+        return results | run.traced.host_results(run.pieces[0].plan) if run.traced.host_outputs else results
 
     def trim(self) -> None:
         with self.lock:

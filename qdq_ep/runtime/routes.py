@@ -1,5 +1,6 @@
 """The islands to run for some outputs and a family of inputs, once `auto` has given some back to the CPU."""
 
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,11 @@ class Route:
     is_settled: bool = False
 
 
+@functools.lru_cache(maxsize=_REMEMBERED_FAMILIES)
+def _bits(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size and (2 * size - 1).bit_length() for size in shape)
+
+
 class Family(NamedTuple):
     """Runs that cost about the same: each size within a power of two, and the same values on the GPU."""
 
@@ -31,7 +37,7 @@ class Family(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Collection[Any], kept: Iterable[str]) -> "Family":
-        sizes = [tuple([n and (2 * n - 1).bit_length() for n in getattr(x, "shape", ())]) for x in inputs]
+        sizes = [_bits(getattr(x, "shape", ())) for x in inputs]
         return cls(tuple(sizes), tuple([type(x) is GpuArray for x in inputs]), tuple(kept))
 
     @property

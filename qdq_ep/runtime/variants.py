@@ -35,7 +35,10 @@ class _Variant:
         return list(dict.fromkeys([self.whole, *self._inlined.values()]))
 
     def engine_for(self, inputs: Checked) -> Engine:
-        if not self._chooses or (graph := self.branches.graph_for(inputs)) is self.whole.graph:
+        if not self._chooses:
+            return self.whole
+        self.whole.check_usable()
+        if (graph := self.branches.graph_for(inputs)) is self.whole.graph:
             return self.whole
         with self._lock:
             if graph not in self._inlined:
@@ -64,6 +67,7 @@ class Variants:
         """Initializers are folded and packed as constants, so a feed that overrides some needs a graph of its own."""
         if not self.overridable or not isinstance(feed, Mapping) or not (names := self.overridable.intersection(feed)):
             return self._default
+        self.default.check_usable()
         with self._lock:
             if names not in self._overriding:
                 self._overriding[names] = _Variant(Branches(self._loaded.copy(), names), self._settings)
@@ -75,7 +79,6 @@ class Variants:
         return self._variant_for(feed).branches
 
     def engine_for(self, feed: Mapping[str, Any]) -> tuple[Engine, Checked]:
-        self.default.check_usable()
         variant = self._variant_for(feed)
         inputs = variant.whole.feeds.check(feed)
         return variant.engine_for(inputs), inputs

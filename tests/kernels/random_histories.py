@@ -5,6 +5,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import onnx_ir as ir
 from random_graphs import RandomGraph
 from support import f32, oracle
 
@@ -19,6 +20,7 @@ from qdq_ep.tools.compare.verdict import verify
 
 MS = "com.microsoft"
 CHANNELS_LAST, CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+REFUSED = "it was refused at random"
 # What may keep a claimed island from the GPU. Any other reason is a silent fallback.
 RIGHTFUL = re.compile(
     "at random|int64|empty|nothing|no depth|larger than its input|ambiguous|wholly in the padding|scale its bias"
@@ -213,22 +215,29 @@ def assert_cpu_islands_are_right(engine, feed):
 
 
 def check_run(history, session, feed):
+    """Whether the model takes this feed at all."""
     try:
         expected = oracle(history.model, feed)
     except qdq_ep.InputError:
-        return  # such as a window that is larger than what a Slice left
+        return False  # such as a window that is larger than what a Slice left
     outputs = session.run(None, feed)
     steps = session.engine.latest.steps
     reasons = [*session.engine.latest.refused.values(), *(step.reason for step in steps if step.reason)]
+    if any(reason.text == REFUSED for reason in reasons):  # a DequantizeLinear may take a table or a Conv along
+        reasons = [reason for reason in reasons if not re.search("do not reach it|has no kernel", reason.text)]
     assert [reason for reason in reasons if not RIGHTFUL.search(reason.text)] == []
     if all(are_close(*pair).all() for pair in [*zip(outputs, expected, strict=True)]):
-        return
+        return True
     if len(steps) == 1 and steps[0].run and steps[0].run.pieces[1:]:
         assert_rows_apart(history, session, feed, outputs, expected)
     with mock.patch.object(gpu_island, "_overlapped_pieces", lambda *_: 1):
         failed = [check for check in verify(session.engine, feed).checks if not check.passed]
         assert not failed, failed
         assert_cpu_islands_are_right(session.engine, feed)
+    if session.engine.graph.if_numbers:  # the verdict takes the choice of branches as given
+        literal = oracle(ir.serde.serialize_model(session.engine.graph.model), feed)
+        assert all(are_close(*pair).mean() > 0.9 for pair in zip(literal, expected) if pair[0].size)
+    return True
 
 
 def check_random_history(seed):

@@ -3,6 +3,7 @@ import os
 import pytest
 from random_graphs import check_random_graph
 from random_histories import check_random_history
+from random_variants import check_random_variants
 
 COUNT = int(os.environ.get("QDQ_EP_RANDOM_GRAPHS", 150))
 ONCE_FAILED = (250, 567, 2794, 4020, 10036, 17081, 18431)
@@ -17,3 +18,8 @@ def test_random_graph(seed):
 @pytest.mark.parametrize("seed", sorted({*range(COUNT), *HISTORIES_ONCE_FAILED}))
 def test_random_history(seed):
     check_random_history(seed)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 2))
+def test_random_variants(seed):
+    check_random_variants(seed)

@@ -92,3 +92,37 @@ def test_a_heavy_model_is_held_once_whichever_way_it_runs(costs, monkeypatch):
     assert islands_at(48) == [True, False, True]
     assert islands_at(2) == [False, False, False]
     assert "ms on the GPU" in session.explain()[-1].reason
+
+
+def test_it_decides_once_for_a_family_of_shapes(costs, monkeypatch):
+    net, weighed = Net(), []
+    require_gain = cost.require_gain
+    monkeypatch.setattr(cost, "require_gain", lambda *given: weighed.append(1) or require_gain(*given))
+    session = qdq_ep.InferenceSession(net.model(convolutions(net, image(net), 2)))
+    for width in range(33, 65):
+        session.run(None, {"input0": net.codes((1, 64, 2, width))})
+    assert len(weighed) == 1
+
+
+def test_resident_values_cost_no_bus_time(costs):
+    costs.bus_bytes = 1e8
+    net = Net()
+    session = qdq_ep.InferenceSession(net.model(y := convolutions(net, image(net), 4)))
+    binding = session.io_binding()
+    binding.bind_ortvalue_input("input0", qdq_ep.OrtValue.ortvalue_from_numpy(net.feed["input0"], "wgpu"))
+    binding.bind_output(y, "wgpu")
+    for _ in range(2):
+        session.run(None, net.feed)
+        assert {record.provider for record in session.explain()} == {"cpu"}
+        session.run_with_iobinding(binding)
+        assert_on_gpu(session)
+
+
+def test_an_output_that_is_not_asked_for_costs_none_either(costs):
+    net = Net()
+    y = net.q(convolutions(net, image(net), 4))
+    session = qdq_ep.InferenceSession(net.model(y, net.op("Expand", net.dq(y), [40, 1, 1, 1])))
+    session.run(None, net.feed)
+    assert "ms on the GPU" in session.explain()[-1].reason
+    session.run([y], net.feed)
+    assert_on_gpu(session)

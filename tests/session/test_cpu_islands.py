@@ -1,5 +1,6 @@
 """CPU islands are optimized, but not in the ways that change a quantized model's result."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import onnxruntime
 import pytest
 from support import Net, assert_identical, f32, oracle
 
+import qdq_ep
 from qdq_ep import InputError
 from qdq_ep.cpu import ort
 from qdq_ep.cpu.empties import Empties
@@ -230,3 +232,31 @@ def test_a_cnn_needs_no_guard_and_an_empty_cache_no_second_session():
     assert not Empties(engine.graph, engine.graph.nodes, fused=True).guarded
     engine.run(net.feed)
     assert len(engine.cpu_islands.opened[0].sessions) == 1
+
+
+def count_threads():
+    return len(os.listdir("/proc/self/task"))
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted through /proc")
+@pytest.mark.parametrize("options", [None, onnxruntime.SessionOptions()], ids=["default", "given"])
+def test_small_islands_start_no_threads_and_heavy_ones_keep_a_pool(options):
+    net = Net()
+    x = net.input(net.normal(2, 4), ["n", 4], "x")
+    for _ in range(30):
+        x = net.op("CumSum", net.qdq(x), np.int64(1))
+    wide = net.op("Tile", net.qdq(x), [1, 64])
+    model = net.model(net.op("Sin", net.qdq(net.op("Einsum", wide, net.normal(256, 256), equation="ab,bc->ac"))))
+    qdq_ep.InferenceSession(net.model(x), placement="all").run(None, net.feed)  # the device's own threads
+    before = count_threads()
+    session = qdq_ep.InferenceSession(model, options, placement="all")
+    expected = session.run(None, net.feed)[0]
+    assert count_threads() - before < os.cpu_count() + 8
+
+    def with_a_pool():
+        return [island.nodes[-1].op_type for island in session.engine.cpu_islands.opened if island.threaded]
+
+    assert with_a_pool() == ["Einsum"]
+    assert_identical(session.run(None, {"x": np.tile(net.feed["x"], (200, 1))})[0][:2], expected)
+    assert with_a_pool() == ["Einsum", "Sin"]
+    assert options is None or options.intra_op_num_threads == 0

@@ -23,14 +23,18 @@ def assert_all_on_the_gpu(output):
     assert re.search(r"^[1-9]\d* nodes ran on the GPU and 0 on the CPU", output, re.MULTILINE)
 
 
+def require_download(repository, file):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(repository, file)
+    except OSError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+
+
 @pytest.fixture(scope="module")
 def minilm():
     pytest.importorskip("tokenizers")
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download(MINILM, "onnx/model_quantized.onnx")
-    except OSError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+    require_download(MINILM, "onnx/model_quantized.onnx")
 
 
 def test_semantic_search(minilm, tmp_path):
@@ -47,6 +51,20 @@ def test_fastembed_runs_unchanged(minilm, tmp_path):
     ours, theirs = np.load(tmp_path / "embeddings.npz").values()
     # One flipped step cascades, so the verdict is the task's: each sentence is itself, and then its twin.
     assert np.argsort(-ours @ theirs.T)[:, :2].tolist() == [[0, 1], [1, 0], [2, 3], [3, 2]]
+
+
+def test_whisper_hears_what_onnxruntime_hears():
+    """A LibriVox reading, from Debian's pocketsphinx-testdata."""
+    speech = Path("/usr/share/pocketsphinx/test/data/librivox/sense_and_sensibility_01_austen_64kb-0920.wav")
+    if not speech.exists():
+        pytest.skip("the package pocketsphinx-testdata is not installed")
+    for module in ("soundfile", "soxr", "transformers"):
+        pytest.importorskip(module)
+    require_download("Xenova/whisper-tiny", "onnx/decoder_model_merged_quantized.onnx")
+    output = output_of("transcribe.py", speech, "--beside-onnxruntime")
+    assert_all_on_the_gpu(output)
+    # Where two tokens nearly tie, one flipped step decides. So the verdict is on the words with a clear margin.
+    assert output.count("he might have been made still more respectable than he was") == 2
 
 
 def test_ray_data_equals_a_plain_loop(monkeypatch):

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
-from support import Net, assert_identical, assert_on_gpu, f32, oracle
+from support import Net, assert_identical, assert_on_gpu, check, f32, oracle, weight_bytes
 
 from qdq_ep import InferenceSession, ModelError, RunOptions, SessionOptions
 from qdq_ep.cpu import ort, saturation
@@ -318,3 +318,23 @@ def test_a_lora_adapter_in_the_run_options(tmp_path, net, placement):
     np.testing.assert_allclose(session.run(None, net.feed, run_options)[0], np.sin([1, 2]), rtol=1e-6)
     run_options.add_active_adapter(adapter)
     np.testing.assert_allclose(session.run(None, net.feed, run_options)[0], np.sin([1, 2] + new), rtol=1e-6)
+
+
+@pytest.mark.parametrize("use", ["two products", "equal copies", "tied in float", "tied in integers"])
+def test_a_weight_that_two_nodes_share_is_on_the_gpu_once(use):
+    net = Net()
+    codes = net.codes((WIDTH, WIDTH))
+    w, ids = net.constant(codes), net.input([3, 7])
+    if use.startswith("tied"):
+        rows, transposed = net.op("Gather", w, ids), net.op("Transpose", w)
+        y = (
+            net.op("MatMulInteger", rows, transposed)
+            if "integers" in use
+            else net.op("MatMul", net.op("Relu", net.dq(rows)), net.dq(transposed))
+        )
+    else:
+        y = net.activations(2, WIDTH)
+        for operand in (w, w if use == "two products" else codes):
+            y = net.qdq(net.op("MatMul", y, net.dq(operand, 0.001)))
+    session = check(net.model(y), net.feed)
+    assert codes.size <= weight_bytes(*session.engine.gpu_islands) < 1.1 * codes.size

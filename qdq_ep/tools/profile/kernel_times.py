@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from ...gpu.runner import Piece, Runner
 from ...gpu.timing import time_dispatches
 from ...graph.graph import Graph
 from ...graph.partition import Island
+from ...lowering.island import Lowering
 from ...ops.registry import OPS, Work
 from ...ort.options import safe_options
 from ..running import LONE_QDQ, main_node
@@ -64,7 +65,9 @@ def _qdq_role(op_types: Sequence[str]) -> str | None:
     return "lone" if all(op_type in LONE_QDQ for op_type in op_types) else "fused"
 
 
-def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: int, runs: int) -> list[KernelProfile]:
+def gpu_kernels(
+    lowering: Lowering, runner: Runner, pieces: Sequence[Piece], island: int, runs: int
+) -> list[KernelProfile]:
     """A kernel that runs once for each piece of a batch gets one entry, with their sum."""
     samples: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(runs))
     work: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))
@@ -74,11 +77,13 @@ def gpu_kernels(graph: Graph, runner: Runner, pieces: Sequence[Piece], island: i
             key = position, dispatch.variant, dispatch.kernel.origins, dispatch.kernel.spec.is_integer
             samples[key] += times[:, position]
             work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.kernel.operations)
+    graph = lowering.setting.graph
+    stands_for: dict[Hashable, Sequence[ir.Node]] = {step.node: step.stands_for for step in lowering.steps}
     ceilings, found, name, op_type = calibration(runner.device), [], "", ""
     # Backwards, so that a preparing kernel, which has no node of its own, takes the node of the kernel after it.
     for key, times in reversed(samples.items()):
         _, kernel, origins, integer = key
-        nodes = sorted((node for node in origins if isinstance(node, ir.Node)), key=graph.position.__getitem__)
+        nodes = sorted({node for origin in origins for node in stands_for[origin]}, key=graph.position.__getitem__)
         if nodes:
             main = main_node(nodes)
             name, op_type = graph.names[main], main.op_type

@@ -170,7 +170,7 @@ def profile(
             island = engine.gpu_island(step.island)
             pieces = island.prepare({str(value.name): values[value] for value in step.island.inputs}).pieces
             with island.lock:
-                own = gpu_kernels(engine.graph, island.runner, pieces, index, runs)
+                own = gpu_kernels(island.programs.lowering, island.runner, pieces, index, runs)
                 edges[UPLOAD] = upload_seconds(island.runner, pieces, runs)
             edges[READBACK] = len(pieces) * readback_seconds(island.device, moved[READBACK][index] // len(pieces), runs)
             constants |= island.runner.memory.constants.buffers

@@ -20,6 +20,8 @@ MINIFLOATS = frozenset(t for t in DataType if t.name.startswith(("FLOAT8E4", "FL
 QUANTIZED_INTEGERS = BYTES | {DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (2, 4, 16)}
 STORABLE = FLOATS | MINIFLOATS | QUANTIZED_INTEGERS | {INT32, INT64, BOOL, DataType.FLOAT8E8M0}
 
+FEW = 16  # elements in a value that may be a flag or a size; enough for a shape, or for the pads of one
+
 # To onnxruntime, a Slice to these runs as far as it can, backwards too.
 OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 BEYOND_INT32 = "an int64 value does not fit the 32-bit integers of WGSL"

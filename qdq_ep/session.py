@@ -207,7 +207,7 @@ class InferenceSession:
     def end_profiling(self) -> str:
         """The path of the Chrome trace; empty unless the options enabled profiling."""
         profiler, self._settings.profiler = self._settings.profiler, None
-        islands = [island for engine in self.variants.engines for island in engine.cpu_islands.opened]
+        islands = {island for engine in self.variants.engines for island in engine.cpu_islands.opened}
         return profiler.write(session for island in islands for session in island.ort_sessions) if profiler else ""
 
     def trim(self) -> None:

@@ -45,18 +45,21 @@ class _Scheduler:
         self._kernel = kernel
         sizes = [*(condition.amount for condition in kernel.conditions), *kernel.varying.values()]
         self._pick = operator.itemgetter(*map(place, sizes), 0, 0)  # with two or more, it always gives a tuple
-        self._picked: tuple[int, ...] = ()
-        self._launch: tuple[Dispatch, int] | None = None
+        self._latest: tuple[tuple[int, ...], tuple[Dispatch, int] | None] = (), None
+
+    def _launch(self, picked: tuple[int, ...]) -> tuple[Dispatch, int] | None:
+        kernel = self._kernel
+        if not all(condition.holds(amount) for condition, amount in zip(kernel.conditions, picked)):
+            return None
+        sizes = kernel.numbers(picked[len(kernel.conditions) :])
+        dispatch = kernel.default(sizes)
+        return dispatch, kernel.spec.workgroups(sizes, dispatch.config)
 
     def __call__(self, values: Sequence[int]) -> tuple[Dispatch, int] | None:
         """None where the plan takes the other side of a fork."""
-        if (picked := self._pick(values)) != self._picked:
-            kernel, self._picked, self._launch = self._kernel, picked, None
-            if all(condition.holds(amount) for condition, amount in zip(kernel.conditions, picked)):
-                sizes = kernel.numbers(picked[len(kernel.conditions) :])
-                dispatch = kernel.default(sizes)
-                self._launch = dispatch, kernel.spec.workgroups(sizes, dispatch.config)
-        return self._launch
+        if (picked := self._pick(values)) != self._latest[0]:
+            self._latest = picked, self._launch(picked)  # in one step, so that Ctrl-C cannot leave half of it
+        return self._latest[1]
 
 
 class Program:
@@ -164,7 +167,6 @@ class Plan:
                 needed[slot] = nbytes
         return needed
 
-    @functools.cached_property
     def tables(self) -> dict[Buffer, np.ndarray]:
         return {table: table.fill(*map(self.size, table.arguments)).view(np.uint8) for table in self.program.tables}
 

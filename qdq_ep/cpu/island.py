@@ -34,6 +34,7 @@ class CpuIsland:
     ) -> None:
         """Without options this is the oracle: the literal graph, with no optimization."""
         self.graph, self.nodes, self.outputs, self.members = graph, list(nodes), list(outputs), set(nodes)
+        self.inputs = graph.boundary(self.nodes)
         self.options, self.providers, self.threaded = options, providers, threaded
         self.disabled_optimizers = disabled_optimizers
         self._segments: list[OrtSegment | ReferenceNode] | None = None
@@ -55,7 +56,7 @@ class CpuIsland:
     def prepare(self, examples: Mapping[ir.Value, Any]) -> None:
         """Open the sessions, unless that must wait for a value to tell an input's type."""
         with self._lock:
-            if self._segments is None and all(v.type or v in examples for v in self.graph.boundary(self.nodes)):
+            if self._segments is None and all(v.type or v in examples for v in self.inputs):
                 segments: list[OrtSegment | ReferenceNode] = []
                 for by_reference, group in itertools.groupby(self.nodes, lambda n: needs_reference(self.graph, n)):
                     nodes = list(group)

@@ -13,7 +13,7 @@ from ..graph.graph import Graph, attributes, input_at, is_op
 from . import empties
 from .fusion import clamped_bias, softmax_overflows
 from .rewriter import INTEGER_OPERANDS, Rewriter, is_several
-from .saturation import unsigned_weights
+from .saturation import unsigned_inner_weights, unsigned_weights
 
 _EXTREMES = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
 
@@ -184,6 +184,7 @@ class Form(NamedTuple):
     careful: bool  # for empty tensors
     guarded: Collection[empties.Use]
     shifted: Collection[ir.Value]  # weights that it holds as uint8
+    must_not_saturate: bool  # on a CPU that would
 
 
 def node_protos(graph: Graph, node: ir.Node, form: Form) -> list[onnx.NodeProto]:
@@ -191,6 +192,8 @@ def node_protos(graph: Graph, node: ir.Node, form: Form) -> list[onnx.NodeProto]
     if node in graph.invalid:
         return rewriter.protos
     unsigned_weights(rewriter, graph, node, form.shifted, form.literal or form.careful)
+    if form.must_not_saturate:
+        unsigned_inner_weights(rewriter, graph, node)
     for index in range(len(node.inputs)):
         if (node, index) in form.guarded:
             empties.guard(rewriter, index)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from ..graph.graph import Graph, input_at, is_op, subgraphs
+from ..graph.types import infer_element_types
 from ..graph.weights import shift
 from . import ort
 from .rewriter import INTEGER_OPERANDS, Rewriter
@@ -85,8 +86,41 @@ def unsigned_weights(
             shift(np.asarray(graph.constant(zero)) if zero else np.zeros_like(like, np.int8))
         )
     elif is_integer_op and (literal or not graph.is_constant(weights)) and ort.saturates():
-        inputs.extend([""] * (places[1] + 1 - len(inputs)))
-        for index in places:
-            wide = rewriter.add("Cast", inputs[index] or rewriter.constant(np.int8(0)), to=TensorProto.INT32)
-            moved = rewriter.add("Add", wide, rewriter.constant(np.int32(128)))
-            inputs[index] = rewriter.add("Cast", moved, to=TensorProto.UINT8)
+        _shift_in_the_graph(rewriter, places, is_integer_op)
+
+
+def _shift_in_the_graph(rewriter: Rewriter, places: tuple[int, int], is_integer_op: bool) -> None:
+    inputs = rewriter.node.input
+    inputs.extend([""] * (places[1] + 1 - len(inputs)))
+    if not inputs[places[1]]:
+        zero = rewriter.constant(np.int8(0))
+        inputs[places[1]] = zero if is_integer_op else rewriter.add("Expand", zero, rewriter.add("Shape", inputs[1]))
+    for index in places:
+        wide = rewriter.add("Cast", inputs[index], to=TensorProto.INT32)
+        moved = rewriter.add("Add", wide, rewriter.constant(np.int32(128)))
+        inputs[index] = rewriter.add("Cast", moved, to=TensorProto.UINT8)
+
+
+def _is_fixed(graph: Graph, value: ir.Value | None) -> bool:
+    if value is None or value.const_value is not None or graph.is_constant(value):
+        return True
+    node = value.producer()
+    return node is not None and not subgraphs(node) and all(_is_fixed(graph, source) for source in node.inputs)
+
+
+def unsigned_inner_weights(rewriter: Rewriter, graph: Graph, node: ir.Node) -> None:
+    """The same inside its subgraphs, where onnxruntime's option does not reach the weights of an outer graph."""
+    for attribute in (attribute for attribute in rewriter.node.attribute if attribute.HasField("g")):
+        body, protos = node.attributes[attribute.name].as_graph(), []
+        if node in graph.position:
+            infer_element_types(graph.model, body)
+        for inner in body:
+            own, places = Rewriter(inner), _places(inner)
+            weights, is_integer_op = input_at(inner, places[0]) if places else None, is_op(inner, *INTEGER_OPERANDS)
+            is_signed = weights is not None and weights.dtype == ir.DataType.INT8
+            if places and is_signed and (is_integer_op or _is_fixed(graph, weights)):
+                _shift_in_the_graph(own, places, is_integer_op)
+            unsigned_inner_weights(own, graph, inner)
+            protos += own.protos
+        del attribute.g.node[:]
+        attribute.g.node.extend(protos)

@@ -11,7 +11,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from .. import dtypes
-from ..graph.graph import Graph, is_op
+from ..graph.graph import Graph, is_op, subgraphs
 from ..graph.types import schema
 from ..ort.opening import OrtError, make_model
 from ..ort.options import QUIET, UNSATURATED, entry
@@ -110,8 +110,10 @@ class OrtSegment:
 
     def _open(self, careful: bool) -> ort.OrtSession:
         graph, nodes, (options, literal, providers, disabled, threaded) = self._graph, self._nodes, self._setup
-        shifted = shifted_weights(graph, nodes) if entry(options, UNSATURATED) == "1" and ort.saturates() else ()
-        form = Form(literal, careful, () if careful else self._empties.guarded, shifted)
+        has_the_cure = entry(options, UNSATURATED) == "1" and ort.saturates()
+        shifted = shifted_weights(graph, nodes) if has_the_cure else ()
+        bodies_too = has_the_cure or (literal and any(map(subgraphs, nodes)) and ort.saturates())
+        form = Form(literal, careful, () if careful else self._empties.guarded, shifted, bodies_too)
         protos = [proto for node in nodes for proto in node_protos(graph, node, form)]
         names = [str(value.name) for value in self.outputs]
         if not literal:

@@ -19,7 +19,6 @@ from .interrupts import deferred_interrupts
 
 T = TypeVar("T")
 
-_TINY = 16  # elements
 _RECYCLED = 3  # buffers for each output
 _HEADROOM = 64 << 10  # bytes; with less, a cache that grows by a row in each run would soon need new memory again
 
@@ -56,7 +55,7 @@ class GpuArray:
         with device.exclusive, gpu_faults():
             result = cls(device, dtypes.of(array.dtype), array.shape, Storage(device, data.size))
             device.write(result.storage.buffer, data)
-        result.on_host = array.copy() if array.size <= _TINY else None
+        result.on_host = array.copy() if array.size <= dtypes.FEW else None
         return result
 
     @property

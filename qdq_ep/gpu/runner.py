@@ -80,16 +80,24 @@ class Runner:
         self.device, self.memory = device, Memory(device)
         self._loaded: weakref.WeakKeyDictionary[Program, _Loaded] = weakref.WeakKeyDictionary()
         self._pipelines: weakref.WeakKeyDictionary[Dispatch, Pipeline] = weakref.WeakKeyDictionary()
+        self._tables: tuple[np.ndarray, dict[Buffer, np.ndarray]] | None = None
         self._strays = device.buffer(4) if device.checks_bounds else None
 
     def trim(self) -> None:
         """Free everything but the weights."""
         self.memory.trim()
+        self._tables = None
         self._forget_bindings()
 
     def _forget_bindings(self) -> None:
         for program, loaded in list(self._loaded.items()):
             self._loaded[program] = _Loaded(loaded.uniforms)
+
+    def _tables_of(self, plan: Plan) -> dict[Buffer, np.ndarray]:
+        """They may be as large as a tensor, so only the latest are kept."""
+        if self._tables is None or self._tables[0] is not plan.uniforms:
+            self._tables = plan.uniforms, plan.tables()
+        return self._tables[1]
 
     def _edges(self, piece: Piece, kept: Kept) -> _Edges:
         plan, edges = piece.plan, _Edges({}, {}, {})
@@ -100,7 +108,7 @@ class Runner:
             else:
                 edges.uploads[source] = dtypes.to_storage(np.asarray(value))
         if plan.program.tables:
-            edges.uploads.update(plan.tables)
+            edges.uploads.update(self._tables_of(plan))
         for name, (buffer, dtype, _) in plan.program.outputs.items() if kept else ():
             if name not in kept:
                 continue

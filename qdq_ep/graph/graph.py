@@ -64,6 +64,11 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return single + [body for a in given if a.type == ir.AttributeType.GRAPHS for body in a.value]
 
 
+def is_random(node: ir.Node) -> bool:
+    inner = (child for body in subgraphs(node) for child in body)
+    return node.op_type.startswith(_RANDOM) or any(map(is_random, inner))
+
+
 def _reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and the outer values that its subgraphs capture."""
     values = [value for value in node.inputs if value is not None]
@@ -164,6 +169,13 @@ class Graph:
                 raise ModelError(f"{self.label}: the graph has a cycle") from None
         return {node: reads[node] for node in graph}
 
+    @property
+    def has_doubtful_nodes(self) -> bool:
+        """Whether some node breaks its schema, or has results that neither onnx nor onnxruntime could type."""
+        untyped = (node for node in self.nodes if any(value.name and not value.type for value in node.outputs))
+        unknown = (node for node in untyped if not subgraphs(node) and all(value.type for value in self.reads[node]))
+        return bool(self.invalid) or any(True for _ in unknown)
+
     def is_constant(self, value: ir.Value | None) -> bool:
         return value in self._constants
 
@@ -222,7 +234,7 @@ class Graph:
 
     def is_pure(self, node: ir.Node) -> bool:
         """Whether it gives tensors that follow from its inputs alone, so that it can be evaluated ahead of a run."""
-        if subgraphs(node) or node.op_type.startswith(_RANDOM) or node in self.invalid or not is_op(node, node.op_type):
+        if subgraphs(node) or is_random(node) or node in self.invalid or not is_op(node, node.op_type):
             return False
         return all(isinstance(value.type, ir.TensorType) for value in node.outputs if value.name)
 
@@ -234,6 +246,7 @@ class Graph:
         def compute_pending() -> None:
             for value, array in zip(pending, evaluate(list(dict.fromkeys(pending.values())), {}, list(pending))):
                 self._constants[value], value.shape = array, ir.Shape(array.shape)
+            self.folded.update(pending.values())  # only now, so that a node that fails is not taken for computed
             pending.clear()
 
         for node in self.nodes:
@@ -245,13 +258,13 @@ class Graph:
             sizes = [_fixed_bytes(value) for value in results]
             if not self.is_pure(node) or (is_weight and (keep_weights or sum(sizes) > room)):
                 continue
-            self.folded.add(node)
             if not (keep_weights and self.is_tied(node)) and (sum(sizes) <= room or min(sizes, default=0) < LARGE):
                 room -= sum(sizes)
                 pending |= dict.fromkeys(results, node)
                 continue
             if any(value in pending for value in reads):
                 compute_pending()
+            self.folded.add(node)
             self.deferred.add(node)
             self._constants |= {value: _computed_when_read(evaluate, node, value) for value in results}
         if pending:

@@ -99,3 +99,11 @@ def infer_types(
                 if value.name and dtype:
                     value.type = ir.TensorType(dtype)
     return invalid
+
+
+def infer_element_types(model: ir.Model, body: ir.Graph) -> None:
+    """Inside a subgraph. Its shapes stay as they are stated, since onnxruntime will see them."""
+    stated = {value: value.shape for node in body.all_nodes() for value in node.outputs}
+    infer_types(model, {node: [value for value in node.inputs if value] for node in body.all_nodes()}, None)
+    for value, shape in stated.items():
+        value.shape = shape

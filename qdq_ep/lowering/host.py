@@ -9,8 +9,6 @@ from .. import dtypes
 from ..graph.graph import Graph, is_op
 from ..ops.registry import record_of
 
-FEW = 16  # elements; enough for a shape, or for the pads of one
-
 
 def is_fed_number(value: ir.Value) -> bool:
     """Whether it is an input so small that it may be a flag or a size."""
@@ -18,7 +16,7 @@ def is_fed_number(value: ir.Value) -> bool:
     if value.producer() or not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
         return False
     if shape is not None and shape.is_static():
-        return 0 <= prod(shape.numpy()) <= FEW
+        return 0 <= prod(shape.numpy()) <= dtypes.FEW
     return value.dtype == dtypes.BOOL and len(shape or ()) <= 1
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compiler.program import Plan
+from ..dtypes import FEW
 from ..errors import Declined
-from .host import FEW
 from .island import Lowering
 from .traced import Refused, Traced
 from .tracer import trace

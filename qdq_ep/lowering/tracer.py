@@ -23,7 +23,6 @@ from ..ops.movement import has_symbols
 from ..ops.registry import OPS, require
 from . import shapes
 from .claims import check_kernel, has_kernel
-from .host import FEW
 from .island import Lowering
 from .traced import Premises, Refused, Traced, batched_inputs, concrete
 
@@ -181,7 +180,7 @@ class _Trace:
 
     def _is_few(self, value: ir.Value) -> bool:
         """Whether it is an input of the island that is small enough to be a size or a flag."""
-        return value in self._lowering.stated and prod(self._inputs[str(value.name)].shape) <= FEW
+        return value in self._lowering.stated and prod(self._inputs[str(value.name)].shape) <= dtypes.FEW
 
     def _as_symbols(self, name: str) -> np.ndarray:
         """Each fed integer is a size that varies, so that a new value needs no new program."""

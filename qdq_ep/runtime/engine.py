@@ -22,7 +22,7 @@ from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
 from ..gpu.runner import NONE_KEPT, Kept
 from ..graph.graph import Graph
-from ..graph.partition import Island, Repetition, partition, pruned
+from ..graph.partition import Island, Repetition, partition
 from ..lowering.claims import PLACEMENTS, Claims
 from ..lowering.island import Setting
 from . import cost
@@ -30,12 +30,12 @@ from .cpu_islands import CpuIslands
 from .feeds import Feeds
 from .gpu_island import GpuIsland, Run
 from .providers import PROVIDER
-from .routes import Family, Route, Routes
+from .recent import Recent
+from .routes import Family, Route, Routes, Selection
 from .settings import Settings
 
 _HEAVY_BYTES = 64 << 20  # of weights
 _MOST_REFUSALS = 64  # in one run; past that, such as for an empty batch, an island that has one more goes to the CPU
-_KEPT_SELECTIONS = 16  # of outputs
 
 
 class Executed(NamedTuple):
@@ -70,10 +70,11 @@ def say_once(message: str) -> None:
 
 
 class Engine:
-    def __init__(self, graph: Graph, settings: Settings) -> None:
+    def __init__(self, graph: Graph, settings: Settings, with_ifs: "Engine | None" = None) -> None:
+        """`with_ifs` runs the model as it was before branches were chosen. It holds on the CPU what they can share."""
         if settings.placement not in PLACEMENTS:
             raise InputError(f"placement is {settings.placement!r}, not one of {', '.join(PLACEMENTS)}")
-        self.graph, self.settings = graph, settings
+        self.graph, self.settings, self._with_ifs = graph, settings, with_ifs
         self.oracle = Oracle(graph)
         self.feeds = Feeds(graph.inputs)
         self.adapter: Adapter | None = None
@@ -86,12 +87,15 @@ class Engine:
         self._on_gpu: dict[Island, GpuIsland] = {}
         self._faults: dict[Island, Reason] = {}
         self._splits: dict[tuple[Island, ir.Node], tuple[list[Island], dict[ir.Node, Reason]]] = {}
-        self._routes: dict[tuple[ir.Value, ...], Routes] = {}
+        self._recent = Recent[Selection]()
         self.claims = self._claim(self.device) if self.device else None
         on_host, tabled = (self.claims.on_host, self.claims.tabled) if self.claims else ((), ())
         self.setting = Setting(graph, self.oracle, on_host, tabled, fuses=settings.placement != "qdq")
         self.islands = self.claims.islands() if self.claims else partition(graph, (), Repetition())
-        self.cpu_islands = CpuIslands(graph, settings, splits_units=bool(self.claims) and settings.placement == "qdq")
+        splits_units = bool(self.claims) and settings.placement == "qdq"
+        others = with_ifs.cpu_islands if with_ifs else None
+        self.cpu_islands: CpuIslands = CpuIslands(graph, settings, splits_units, others)
+        self._routes = self._open_routes()
         # Outputs belong to the caller, so those that are inputs or constants too are copied.
         self._borrowed = {value for value in graph.outputs if value.producer() is None or graph.is_constant(value)}
 
@@ -156,27 +160,18 @@ class Engine:
     def gpu_islands(self) -> list[GpuIsland]:
         return list(self._on_gpu.values())
 
-    def _routes_to(self, outputs: tuple[ir.Value, ...]) -> Routes:
-        if found := self._routes.get(outputs):
-            return found
-        graph, claims = self.graph, self.claims
-
-        def without(declined: Collection[ir.Node] | None) -> list[Island]:
-            assert claims
-            return pruned(graph, claims.islands(claims.claimed if declined is None else declined), outputs)
-
-        islands = pruned(graph, self.islands, outputs)
-        is_settled = self.settings.placement != "auto" or not any(island.on_gpu for island in islands)
+    def _open_routes(self) -> Routes:
+        graph, settings = self.graph, self.settings
+        claims = self.claims if settings.placement == "auto" else None
         # A profiler needs every session until its end.
-        is_heavy = not is_settled and not self.settings.profiler and graph.weight_bytes(graph.nodes) > _HEAVY_BYTES
-        routes = Routes(Route(islands, is_settled=is_settled), without, is_heavy, self.cpu_islands.keep_only)
-        with self._lock:
-            if len(self._routes) >= _KEPT_SELECTIONS:  # the islands of the others go too, and are made again if needed
-                self._routes.clear()
-                self._on_gpu = {island: on for island, on in self._on_gpu.items() if island in self.islands}
-                if not self.settings.profiler:
-                    self.cpu_islands.keep_only(self.islands)
-            return self._routes.setdefault(outputs, routes)
+        is_heavy = bool(claims) and not settings.profiler and graph.weight_bytes(graph.nodes) > _HEAVY_BYTES
+        return Routes(graph, self.islands, claims, is_heavy, self.cpu_islands.keep_only)
+
+    def _cool(self, idle: Selection) -> None:
+        in_use = {island for selection in self._recent.items for island in selection.gpu_islands}
+        for island in idle.gpu_islands - in_use:
+            if on_gpu := self._on_gpu.get(island):
+                on_gpu.trim()
 
     def run(
         self, feed: Mapping[str, Any], names: Sequence[str] | None = None,
@@ -184,18 +179,25 @@ class Engine:
     ) -> list[Any]:  # fmt: skip
         """The named outputs, or all. Those in `kept` stay on the GPU, if a GPU island makes them."""
         self.check_usable()
-        inputs = self.feeds.check(feed).values()
-        outputs = tuple([self._outputs[name] for name in names] if names else self.graph.outputs)
-        routes = self._routes_to(outputs)
-        route = routes.find(inputs, kept)
+        routes, inputs = self._routes, self.feeds.check(feed).values()
+        outputs = [self._outputs[name] for name in names] if names else self.graph.outputs
+        selection = routes.select(outputs)
+        for idle in self._recent.use(selection):
+            self._cool(idle)
+        route = routes.find(selection, inputs, kept)
+        if self._with_ifs and routes.is_heavy and not any(island.on_gpu for island in route.islands):
+            self.cpu_islands.keep_only(())
+            self.latest = Latest(route, [Executed(island, None, None) for island in route.islands], {})
+            return self._with_ifs.run(feed, names, run_options, kept)
         values = dict(zip(self.graph.inputs, inputs))
         request = Request(values, run_options, kept, not route.is_settled, len(route.islands) == 1)
         steps: list[Executed] = []
         for island in route.islands:
             steps += self.run_island(island, request)
-        self.latest = Latest(route, steps, request.refused)
+        self.latest = latest = Latest(route, steps, request.refused)
         if not route.is_settled:
-            routes.settle(Family.of(inputs, kept), _given_back(self.latest), any(step.run for step in steps))
+            on_gpu = {node for step in steps if step.run for node in step.island.nodes}
+            routes.settle(selection, Family.of(inputs, kept), _given_back(latest, on_gpu), on_gpu)
         return [self._borrow(value, request) if value in self._borrowed else values[value] for value in outputs]
 
     def _borrow(self, value: ir.Value, request: Request) -> Any:
@@ -218,7 +220,7 @@ class Engine:
                 continue
             if not step.run:
                 values = request.values
-                inputs = {v: np.asarray(x) if isinstance(x := values[v], GpuArray) else x for v in part.inputs}
+                inputs = [np.asarray(x) if isinstance(x := values[v], GpuArray) else x for v in part.inputs]
                 results = self.cpu_islands.run(part, inputs, request.run_options, request.is_alone)
                 values.update(zip(part.outputs, results))
             steps.append(step)
@@ -287,11 +289,9 @@ class Engine:
                 self.graph.release()
 
 
-def _given_back(latest: Latest) -> dict[ir.Node, Reason]:
+def _given_back(latest: Latest, on_gpu: Collection[ir.Node]) -> dict[ir.Node, Reason]:
     """What should stay on the CPU for inputs like these. What only their very values or sizes ruled out should not."""
     if not any(step.reason and step.reason.code in (Cause.SLOWER, Cause.GPU_FAULT) for step in latest.steps):
         return {}
-    declined = {node: step.reason for step in latest.steps if step.reason for node in step.island.nodes}
-    for node in (node for step in latest.steps if step.run for node in step.island.nodes):
-        declined.pop(node, None)
-    return declined | latest.refused
+    given_back = {node: step.reason for step in latest.steps if step.reason for node in step.island.nodes}
+    return {node: reason for node, reason in given_back.items() if node not in on_gpu} | latest.refused

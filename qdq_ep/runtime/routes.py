@@ -10,9 +10,12 @@ import onnx_ir as ir
 
 from ..errors import Reason
 from ..gpu.resident import GpuArray
-from ..graph.partition import Island
+from ..graph.graph import Graph
+from ..graph.partition import Island, pruned
+from ..lowering.claims import Claims
 
 _REMEMBERED_FAMILIES = 1024
+_MOST_SELECTIONS = 64
 _RETRY_GROWTH = 2  # how much larger the inputs must be for a heavy model to try the GPU again
 
 
@@ -41,8 +44,26 @@ class Family(NamedTuple):
         return cls(tuple(sizes), tuple([type(x) is GpuArray for x in inputs]), tuple(kept))
 
     @property
-    def most_elements(self) -> int:
+    def _most_elements(self) -> int:
         return sum(1 << (sum(bits) - len(bits)) for bits in self.sizes if all(bits))
+
+    def outgrows(self, other: "Family") -> bool:
+        is_larger = self._most_elements > _RETRY_GROWTH * other._most_elements
+        return is_larger or sum(self.resident) + len(self.kept) > sum(other.resident) + len(other.kept)
+
+
+class Selection:
+    """The routes to some outputs."""
+
+    def __init__(self, outputs: frozenset[ir.Value], first: Route) -> None:
+        self.outputs, self.first = outputs, first
+        self.known: dict[Family, Route] = {}
+        self.partitions: dict[frozenset[ir.Node], list[Island]] = {frozenset(): first.islands}
+        self.whole: tuple[Route, Family] | None = None  # a heavy model on the CPU, and the inputs that sent it there
+
+    @property
+    def gpu_islands(self) -> set[Island]:
+        return {island for islands in list(self.partitions.values()) for island in islands if island.on_gpu}
 
 
 class Routes:
@@ -53,50 +74,64 @@ class Routes:
     """
 
     def __init__(
-        self, first: Route, without: Callable[[Collection[ir.Node] | None], list[Island]], is_heavy: bool,
+        self, graph: Graph, islands: list[Island], claims: Claims | None, is_heavy: bool,
         keep_only: Callable[[Sequence[Island]], None],
     ) -> None:  # fmt: skip
-        """`without` gives the islands with some nodes off the GPU, or with all of them."""
-        self._first, self._without, self._keep_only = first, without, keep_only
-        self._is_heavy = is_heavy and len(first.islands) > 1
+        """Without `claims` nothing is given back."""
+        self._graph, self._islands, self._claims = graph, islands, claims
+        self.is_heavy, self._keep_only = is_heavy, keep_only
         self._lock = threading.Lock()
-        self._known: dict[Family, Route] = {}
-        self._partitions: dict[frozenset[ir.Node] | None, list[Island]] = {frozenset(): first.islands}
-        self._whole: tuple[Route, int] | None = None  # a heavy model on the CPU, and the most elements that it serves
+        self._selections: dict[frozenset[ir.Value], Selection] = {}
         self._has_used_the_gpu = False
 
-    def find(self, inputs: Collection[Any], kept: Iterable[str]) -> Route:
+    def select(self, outputs: Iterable[ir.Value]) -> Selection:
+        """Once there are many selections, a further one computes all outputs."""
+        if found := self._selections.get(wanted := frozenset(outputs)):
+            return found
+        wanted = wanted if len(self._selections) < _MOST_SELECTIONS else frozenset(self._graph.outputs)
+        islands = pruned(self._graph, self._islands, wanted) if wanted not in self._selections else []
+        is_settled = not self._claims or not any(island.on_gpu for island in islands)
+        return self._selections.setdefault(wanted, Selection(wanted, Route(islands, is_settled=is_settled)))
+
+    def find(self, selection: Selection, inputs: Collection[Any], kept: Iterable[str]) -> Route:
         """If it is not settled, run it, and then call `settle`."""
-        if self._first.is_settled:
-            return self._first
+        if selection.first.is_settled:
+            return selection.first
         family = Family.of(inputs, kept)
-        if found := self._known.get(family):
+        if found := selection.known.get(family):
             return found
         with self._lock:
-            if self._whole and family.most_elements <= self._whole[1]:
-                return self._whole[0]
-            if self._whole:
-                self._whole = None
-                self._keep_only(self._first.islands)
-        return self._first
+            if selection.whole and not self._has_used_the_gpu and not family.outgrows(selection.whole[1]):
+                return selection.whole[0]
+            if self.is_heavy:
+                self._keep_only(self._islands)
+        return selection.first
 
-    def settle(self, family: Family, declined: dict[ir.Node, Reason], has_used_the_gpu: bool) -> None:
+    def settle(
+        self, selection: Selection, family: Family, declined: dict[ir.Node, Reason], on_gpu: Collection[ir.Node]
+    ) -> None:
+        assert self._claims
+        graph, outputs, everything = self._graph, selection.outputs, frozenset(self._claims.claimed)
         with self._lock:
-            self._has_used_the_gpu |= has_used_the_gpu
-            if self._is_heavy and declined and not self._has_used_the_gpu:
-                self._whole = Route(self._joined(None), declined, True), _RETRY_GROWTH * family.most_elements
-                self._keep_only(self._whole[0].islands)
+            self._has_used_the_gpu |= bool(on_gpu)
+            if self.is_heavy and declined and not self._has_used_the_gpu:
+                selection.whole = Route(self._joined(selection, everything), declined, True), family
+                self._keep_only(selection.whole[0].islands)
                 return
-            if self._is_heavy:
-                stays = [island.on_gpu and island.nodes[-1] not in declined for island in self._first.islands]
-                islands = [replace(island, on_gpu=on_gpu) for island, on_gpu in zip(self._first.islands, stays)]
+            if self.is_heavy:
+                idle = (island for island in self._islands if not any(node in on_gpu for node in island.nodes))
+                given_back = {island for island in idle if any(node in declined for node in island.nodes)}
+                parts = [replace(part, on_gpu=False) if part in given_back else part for part in self._islands]
+                islands = pruned(graph, parts, outputs)
+                self._keep_only(self._islands)
             else:
-                islands = self._joined(frozenset(declined) if has_used_the_gpu or not declined else None)
-            if len(self._known) >= _REMEMBERED_FAMILIES:
-                del self._known[next(iter(self._known))]
-            self._known[family] = Route(islands, declined, is_settled=True)
+                islands = self._joined(selection, everything if declined and not on_gpu else frozenset(declined))
+            if len(selection.known) >= _REMEMBERED_FAMILIES:
+                del selection.known[next(iter(selection.known))]
+            selection.known[family] = Route(islands, declined, is_settled=True)
 
-    def _joined(self, declined: frozenset[ir.Node] | None) -> list[Island]:
-        if declined not in self._partitions:
-            self._partitions[declined] = self._without(declined)
-        return self._partitions[declined]
+    def _joined(self, selection: Selection, declined: frozenset[ir.Node]) -> list[Island]:
+        assert self._claims
+        if declined not in selection.partitions:
+            selection.partitions[declined] = pruned(self._graph, self._claims.islands(declined), selection.outputs)
+        return selection.partitions[declined]

@@ -11,10 +11,10 @@ from ..lowering.branches import Branches
 from ..lowering.claims import is_quantized
 from .engine import Engine
 from .feeds import Checked
+from .recent import Recent
 from .settings import Settings
 
 _KEPT_OVERRIDES = 8
-_KEPT_BRANCHES = 16
 
 
 class _Variant:
@@ -24,30 +24,30 @@ class _Variant:
         self.branches, self._settings = branches, settings
         self.whole = Engine(branches.graph, settings)
         self._lock = threading.Lock()
-        self._inlined: dict[Graph, Engine] = {}
+        self._inlined: dict[Graph, Engine] = {branches.graph: self.whole}
+        self._recent = Recent[Engine]()
         has_work = self.whole.device and any(map(is_quantized, branches.graph.model.graph.all_nodes()))
         self._chooses = bool(has_work and branches.can_choose)
-        if not self._chooses:
+        if not self._chooses or branches.graph.has_doubtful_nodes:
             self.whole.open_cpu_islands()
 
     @property
     def engines(self) -> list[Engine]:
-        return list(dict.fromkeys([self.whole, *self._inlined.values()]))
+        return list(dict.fromkeys(list(self._inlined.values())))
 
     def engine_for(self, inputs: Checked) -> Engine:
         if not self._chooses:
             return self.whole
         self.whole.check_usable()
-        if (graph := self.branches.graph_for(inputs)) is self.whole.graph:
-            return self.whole
+        graph = self.branches.graph_for(inputs)
         with self._lock:
             if graph not in self._inlined:
-                engine = Engine(graph, self._settings)
+                engine = Engine(graph, self._settings, self.whole)
                 # Branches that stay on the CPU share one session there, and so their weights.
                 self._inlined[graph] = engine if any(island.on_gpu for island in engine.islands) else self.whole
-                if len(self._inlined) > _KEPT_BRANCHES:
-                    del self._inlined[next(iter(self._inlined))]
-            return self._inlined[graph]
+        for idle in self._recent.use(self._inlined[graph]):
+            idle.trim()
+        return self._inlined[graph]
 
 
 class Variants:

@@ -1,5 +1,7 @@
 """Kernels as data: every configuration is right, needs no new trace, and has the name of what it renders."""
 
+from unittest import mock
+
 import jinja2.meta
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from support import Net, assert_identical, check_exact, kernels, oracle
 
 import qdq_ep
 from qdq_ep.compiler import library
+from qdq_ep.compiler.schedule.map import Map
 from qdq_ep.gpu.runner import Piece
 from qdq_ep.gpu.timing import time_dispatches
 from qdq_ep.tools.kernels.cases import read_cases
@@ -81,3 +84,14 @@ def test_a_batch_size_that_picks_other_kernels_needs_no_trace():
     assert {"conv.separable", "conv.depthwise", "dynamic_quantize_linear.range"} <= used
     assert "dynamic_quantize_linear.single_pass" in used
     assert len(session.engine.gpu_islands[0].programs.traces) == 1
+
+
+def test_an_interrupted_plan_leaves_nothing_half_done(monkeypatch):
+    net = Net()
+    model = net.model(net.q(net.input(net.normal(3), ["n"], "x")))
+    session, feed = check_exact(model, net.feed), {"x": net.normal(9)}
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Map, "workgroups", mock.Mock(side_effect=KeyboardInterrupt))
+        session.run(None, feed)
+    assert_identical(session.run(None, feed)[0], oracle(model, feed)[0])
+    assert len(kernels(session)) == 1

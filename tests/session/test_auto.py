@@ -8,6 +8,7 @@ from support import Net, assert_on_gpu, oracle, weight_bytes
 
 import qdq_ep
 from qdq_ep.gpu.adapters import Adapter
+from qdq_ep.graph import partition
 from qdq_ep.runtime import cost, engine
 
 
@@ -126,3 +127,34 @@ def test_an_output_that_is_not_asked_for_costs_none_either(costs):
     assert "ms on the GPU" in session.explain()[-1].reason
     session.run([y], net.feed)
     assert_on_gpu(session)
+
+
+def held_convolutions(session):
+    islands = {island for engine in session.variants.engines for island in engine.cpu_islands.opened}
+    return [node for island in islands for node in island.nodes if node.op_type in ("Conv", "If")]
+
+
+def test_a_heavy_model_is_held_once_whichever_outputs_are_asked_for(costs, monkeypatch):
+    monkeypatch.setattr(engine, "_HEAVY_BYTES", 0)
+    monkeypatch.setattr(partition, "_LIGHT_BYTES", 0)
+    net = Net()
+    trunk = convolutions(net, image(net), 1)
+    heads = [convolutions(net, trunk, 1) for _ in range(2)]
+    session = qdq_ep.InferenceSession(net.model(*heads))
+    for names in (heads[:1], heads[1:], None, heads[:1], heads[1:]):
+        session.run(names, {"input0": net.codes((1, 64, 2, 2))})
+        assert len(held_convolutions(session)) <= 3
+    session.run(heads[:1], {"input0": net.codes((1, 64, 96, 96))})
+    assert_on_gpu(session)
+
+
+def test_heavy_branches_that_go_back_to_the_cpu_share_one_session(costs, monkeypatch):
+    monkeypatch.setattr(engine, "_HEAVY_BYTES", 0)
+    net = Net()
+    x, flag = image(net), net.input(True, name="flag")
+    model = net.model(net.choose(flag, lambda: convolutions(net, x, 1), lambda: convolutions(net, x, 2)))
+    session = qdq_ep.InferenceSession(model)
+    for value in (True, True, False, False, True):
+        feed = {"input0": net.codes((1, 64, 2, 2)), "flag": np.array(value)}
+        np.testing.assert_allclose(session.run(None, feed)[0], oracle(model, feed)[0], atol=0.11)
+    assert [node.op_type for node in held_convolutions(session)] == ["If"]

@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from support import Net, assert_identical, assert_on_gpu, check, check_exact, f32, oracle, weight_bytes
 
 import qdq_ep
+from qdq_ep.lowering import branches, programs
 
 
 def scaled(net, x, factor):
@@ -202,3 +203,83 @@ def test_branches_with_no_work_for_the_gpu_share_one_cpu_session():
     session = qdq_ep.InferenceSession(net.model(y, product), placement="qdq")
     assert [session.run([y], net.feed | {"flag": np.array(flag)})[0][0] for flag in (True, False)] == [-1, 1]
     assert len(session.variants.engines) == 1
+
+
+def test_a_cpu_island_outside_the_ifs_is_opened_once_for_all_branches(net):
+    x = net.op("Einsum", net.input(net.normal(1, 256), name="x"), net.normal(256, 256), equation="ab,bc->ac")
+    model = net.model(either(net, net.input(True, name="flag"), net.qdq(x)))
+    session = qdq_ep.InferenceSession(model, placement="all")
+    for flag in (True, False):
+        feed = net.feed | {"flag": np.array(flag)}
+        np.testing.assert_allclose(session.run(None, feed)[0], oracle(model, feed)[0], atol=0.16)
+    assert len({island for engine in session.variants.engines for island in engine.cpu_islands.opened}) == 1
+
+
+def test_cpu_islands_with_the_same_names_but_other_weights_stay_apart(net):
+    x = net.qdq(net.input(net.normal(1, 256), name="x"))
+
+    def branch():
+        nodes = [helper.make_node("Einsum", [x, "w"], ["y"], "product", equation="ab,bc->ac")]
+        weights = numpy_helper.from_array(net.normal(256, 256), "w")
+        return helper.make_graph(nodes, "branch", [], [onnx.ValueInfoProto(name="y")], [weights])
+
+    model = net.model(net.op("If", net.input(True, name="flag"), then_branch=branch(), else_branch=branch()))
+    session = qdq_ep.InferenceSession(model, placement="all")
+    for flag in (True, False):
+        feed = net.feed | {"flag": np.array(flag)}
+        np.testing.assert_allclose(session.run(None, feed)[0], oracle(model, feed)[0], atol=1e-3)
+
+
+def test_many_choices_free_their_activations_and_past_a_limit_stay_on_the_cpu(net, monkeypatch):
+    monkeypatch.setattr(branches, "_MOST_GRAPHS", 7)
+    x = rows(net)
+    for index in range(3):
+        x = either(net, net.input(True, name=f"flag{index}"), x)
+    session = qdq_ep.InferenceSession(model := net.model(x), placement="all")
+    for choice in range(8):
+        feed = net.feed | {f"flag{index}": np.array(bool(choice >> index & 1)) for index in range(3)}
+        assert_identical(session.run(None, feed)[0], oracle(model, feed)[0])
+    islands = [island for engine in session.variants.engines for island in engine.gpu_islands]
+    assert len(islands) == 7 and sum(bool(island.runner.memory.activation_bytes) for island in islands) == 3
+
+
+def test_a_new_fed_float_does_not_trace_the_model_again(net, monkeypatch):
+    x = either(net, is_long(net, net.op("Neg", rows(net))), net.qdq("x"))
+    session = check_exact(net.model(either(net, CONDITIONS["a fed float"](net, x), x)), net.feed)
+    traced, trace = [], programs.trace
+    monkeypatch.setattr(
+        programs, "trace", lambda lowering, *rest: traced.extend(lowering.steps) or trace(lowering, *rest)
+    )
+    session.run(None, net.feed | {"level": np.array(0.25, f32)})
+    assert [step.op[1] for step in traced] == ["Less"]
+
+
+def test_a_branch_that_fails_does_so_every_time(net):
+    x = rows(net)
+    y = net.choose(
+        net.input(True, name="flag"),
+        lambda: net.op("Add", x, net.op("Gather", f32([1]), [5])),
+        lambda: net.op("Neg", x),
+    )
+    session = check_exact(net.model(y), net.feed | {"flag": np.array(False)})
+    for _ in range(2):
+        with pytest.raises(qdq_ep.InputError, match="out of data bounds"):
+            session.run(None, net.feed)
+
+
+def test_an_unknown_op_beside_an_if_is_found_at_opening(net):
+    y = net.op("NoSuchOp", either(net, net.input(True), rows(net)))
+    with pytest.raises(qdq_ep.ModelError, match="NoSuchOp"):
+        qdq_ep.InferenceSession(net.model(y), placement="all")
+
+
+def test_accuracy_looks_into_the_float_models_branch_too():
+    def build(round_off):
+        net = Net()
+        x = net.input(net.normal(8, 4), ["n", 4], "x")
+        y = net.choose(net.input(True, name="flag"), lambda: net.op("Neg", round_off(net, x)), lambda: net.op("Abs", x))
+        return net.model(y), net.feed
+
+    (quantized, feed), (original, _) = build(lambda net, x: net.qdq(x)), build(lambda net, x: x)
+    (tensor,) = qdq_ep.measure_accuracy(quantized, feed, original).tensors
+    assert 30 < tensor.accumulated_sqnr < 45

@@ -17,6 +17,7 @@ from qdq_ep.cpu.float_operands import harmful_optimizers
 from qdq_ep.cpu.fusion import misfused_values
 from qdq_ep.graph.graph import Graph
 from qdq_ep.ort.options import borrowed
+from qdq_ep.runtime import cpu_islands
 from qdq_ep.runtime.engine import Engine
 from qdq_ep.runtime.settings import Settings
 
@@ -234,13 +235,35 @@ def test_a_cnn_needs_no_guard_and_an_empty_cache_no_second_session():
     assert len(engine.cpu_islands.opened[0].sessions) == 1
 
 
+def between_gpu_islands(net, op_type, *inputs, **attributes):
+    y = net.op(op_type, net.qdq(net.input(net.normal(1, 3, 4, 4), ["n", 3, "h", "w"], "x")), *inputs, **attributes)
+    return qdq_ep.InferenceSession(net.model(y, net.q(y)), placement="all")
+
+
+def test_an_island_that_takes_long_gets_a_pool_whatever_its_sizes():
+    net = Net()
+    session = between_gpu_islands(net, "Conv", net.normal(4, 3, 31, 31), pads=[15] * 4)
+    for _ in range(2):
+        assert [island.threaded for island in session.engine.cpu_islands.opened] == [False]
+        session.run(None, {"x": net.normal(1, 3, 100, 100)})
+    assert [island.threaded for island in session.engine.cpu_islands.opened] == [True]
+
+
+def test_seeded_random_numbers_go_on_from_run_to_run():
+    net = Net()
+    session = between_gpu_islands(net, "RandomNormalLike", seed=1.0)
+    firsts = [session.run(None, {"x": net.normal(1, 3, size, size)})[0].flat[0] for size in (2, 300, 300, 300)]
+    assert len(set(firsts)) == 4
+
+
 def count_threads():
     return len(os.listdir("/proc/self/task"))
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted through /proc")
 @pytest.mark.parametrize("options", [None, onnxruntime.SessionOptions()], ids=["default", "given"])
-def test_small_islands_start_no_threads_and_heavy_ones_keep_a_pool(options):
+def test_small_islands_start_no_threads_and_heavy_ones_keep_a_pool(options, monkeypatch):
+    monkeypatch.setattr(cpu_islands, "_HEAVY_SECONDS", np.inf)
     net = Net()
     x = net.input(net.normal(2, 4), ["n", 4], "x")
     for _ in range(30):
@@ -257,6 +280,26 @@ def test_small_islands_start_no_threads_and_heavy_ones_keep_a_pool(options):
         return [island.nodes[-1].op_type for island in session.engine.cpu_islands.opened if island.threaded]
 
     assert with_a_pool() == ["Einsum"]
-    assert_identical(session.run(None, {"x": np.tile(net.feed["x"], (200, 1))})[0][:2], expected)
+    assert_identical(session.run(None, {"x": np.tile(net.feed["x"], (300, 1))})[0][:2], expected)
     assert with_a_pool() == ["Einsum", "Sin"]
     assert options is None or options.intra_op_num_threads == 0
+
+
+@pytest.mark.parametrize("form", ["integer", "dynamic", "signed", "unit"])
+def test_sums_inside_a_subgraph_do_not_saturate(form, monkeypatch):
+    monkeypatch.setattr(ort, "saturates", lambda: True)
+    net, weights = Net(), np.full((64, 16), 127, np.int8)
+    x, flag = net.input(np.full((4, 64), 255, f32)), net.input(True)
+
+    def product():
+        if form == "unit":
+            y = net.op("MatMul", net.qdq(x, 1, np.uint8(0)), net.op("DequantizeLinear", weights, np.ones(16, f32)))
+            return net.qdq(y, 127 * 64, np.uint8(0))
+        if form == "dynamic":
+            return net.op("MatMulInteger", net.op("DynamicQuantizeLinear", x, outputs=3)[0], weights)
+        zero = np.int8(-128) if form == "signed" else np.uint8(0)
+        return net.op("MatMulInteger", net.op("Identity", net.q(x, 1, zero)), weights, zero)
+
+    model = net.model(net.choose(flag, lambda: net.choose(flag, product, product), product))
+    for (result,) in (Engine(Graph(model), Settings(cpu_only="under test")).run(net.feed), oracle(model, net.feed)):
+        assert (result == 255 * 127 * 64).all()

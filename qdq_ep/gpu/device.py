@@ -16,7 +16,7 @@ import wgpu
 from ..compiler import library
 from ..compiler.kernel import Dispatch
 from ..compiler.target import Target
-from ..errors import GpuFault, one_line
+from ..errors import GpuFault, QdqError, one_line
 from .checking import with_checks
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ class Pipeline(NamedTuple):
 def gpu_faults() -> Iterator[None]:
     try:
         yield
+    except QdqError:  # some are RuntimeErrors too
+        raise
     except (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError) as error:
         raise GpuFault(one_line(error)) from error
 

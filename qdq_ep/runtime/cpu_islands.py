@@ -16,6 +16,7 @@ from ..cpu.island import CpuIsland
 from ..cpu.saturation import may_saturate
 from ..graph.graph import Graph, is_op, is_random, subgraphs
 from ..graph.partition import Island
+from ..graph.weights import return_freed_memory
 from ..ort.options import UNIT_FUSION, options_among, safe_options
 from .settings import Settings
 
@@ -140,5 +141,7 @@ class CpuIslands:
         return results
 
     def keep_only(self, islands: Sequence[Island]) -> None:
-        for island in {*self._open}.difference(map(_on_cpu, islands)):
-            self._open.pop(island, None)
+        if others := {*self._open}.difference(map(_on_cpu, islands)):
+            for island in others:
+                self._open.pop(island, None)
+            return_freed_memory()

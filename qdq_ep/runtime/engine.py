@@ -1,7 +1,6 @@
 """A graph made ready to run: its claims, its islands, and what happens when the GPU cannot or should not take one."""
 
 import copy
-import functools
 import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -14,21 +13,18 @@ import onnxruntime
 
 from ..cpu.island import Oracle
 from ..errors import AdapterError, Cause, ClosedError, Declined, GpuFault, InputError, Reason, warn
-from ..gpu.adapters import Adapter, check_process, find_adapter, open_device
-from ..gpu.assumptions import broken_assumptions
-from ..gpu.calibration import calibration
-from ..gpu.device import Device
+from ..gpu.adapters import check_process
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
 from ..gpu.runner import NONE_KEPT, Kept
 from ..graph.graph import Graph
 from ..graph.partition import Island, Repetition, partition
-from ..lowering.claims import PLACEMENTS, Claims
 from ..lowering.island import Setting
 from . import cost
 from .cpu_islands import CpuIslands
 from .feeds import Feeds
 from .gpu_island import GpuIsland, Run
+from .placement import place
 from .providers import PROVIDER
 from .recent import Recent
 from .routes import Family, Route, Routes, Selection
@@ -64,22 +60,13 @@ class Request:
     refused: dict[ir.Node, Reason] = field(default_factory=dict)
 
 
-@functools.cache
-def say_once(message: str) -> None:
-    warn(message)
-
-
 class Engine:
     def __init__(self, graph: Graph, settings: Settings, with_ifs: "Engine | None" = None) -> None:
         """`with_ifs` runs the model as it was before branches were chosen. It holds on the CPU what they can share."""
-        if settings.placement not in PLACEMENTS:
-            raise InputError(f"placement is {settings.placement!r}, not one of {', '.join(PLACEMENTS)}")
         self.graph, self.settings, self._with_ifs = graph, settings, with_ifs
         self.oracle = Oracle(graph)
         self.feeds = Feeds(graph.inputs)
-        self.adapter: Adapter | None = None
-        self.device: Device | None = None
-        self.cpu_reason = Reason(settings.cpu_only) if settings.cpu_only else self._open_device()
+        self.adapter, self.device, self.claims, self.cpu_reason = place(graph, settings, self.oracle)
         self.is_closed = False
         self.latest: Latest | None = None
         self._lock = threading.Lock()
@@ -88,7 +75,6 @@ class Engine:
         self._faults: dict[Island, Reason] = {}
         self._splits: dict[tuple[Island, ir.Node], tuple[list[Island], dict[ir.Node, Reason]]] = {}
         self._recent = Recent[Selection]()
-        self.claims = self._claim(self.device) if self.device else None
         on_host, tabled = (self.claims.on_host, self.claims.tabled) if self.claims else ((), ())
         self.setting = Setting(graph, self.oracle, on_host, tabled, fuses=settings.placement != "qdq")
         self.islands = self.claims.islands() if self.claims else partition(graph, (), Repetition())
@@ -104,40 +90,6 @@ class Engine:
         for island in self.islands:
             if not island.on_gpu:
                 self.cpu_islands.get(island, is_alone=len(self.islands) == 1).prepare({})
-
-    def _open_device(self) -> Reason | None:
-        """The reason to run everything on the CPU, if there is one."""
-        self.adapter = find_adapter(self.settings.adapter)
-        if self.adapter is None:
-            return self._leave_the_gpu("no WebGPU adapter was found", Cause.NO_ADAPTER)
-        if self.adapter.is_software and self.settings.placement == "auto":
-            reason = f"{self.adapter} is a software adapter, slower than the CPU; placement 'all' uses it anyway"
-            return self._leave_the_gpu(reason, Cause.SOFTWARE_ADAPTER)
-        try:
-            self.device = open_device(self.adapter)
-            if self.settings.placement == "auto":
-                calibration(self.device).prepare()
-        except GpuFault as fault:
-            return self._leave_the_gpu(f"{self.adapter} cannot be opened: {fault}", Cause.NO_ADAPTER)
-        return None
-
-    def _leave_the_gpu(self, reason: str, code: Cause) -> Reason:
-        self.device = None
-        say_once(f"qdq_ep runs everything on the CPU: {reason}")
-        return Reason(reason, code)
-
-    def _claim(self, device: Device) -> Claims | None:
-        """An adapter takes its known-answer test only once a model has work for it."""
-        graph, placement = self.graph, self.settings.placement
-        graph.fold_constants(self.oracle, keep_weights=placement != "qdq")
-        claims = Claims(graph, placement)
-        try:
-            broken = broken_assumptions(device) if claims.claimed else None
-        except GpuFault as fault:
-            reason = f"{self.adapter} cannot run its known-answer test: {fault}"
-            self.cpu_reason = self._leave_the_gpu(reason, Cause.FLAWED_ADAPTER)
-            return None
-        return Claims(graph, placement, broken) if broken else claims
 
     def check_usable(self) -> None:
         if self.is_closed:

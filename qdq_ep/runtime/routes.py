@@ -82,7 +82,9 @@ class Routes:
         self.is_heavy, self._keep_only = is_heavy, keep_only
         self._lock = threading.Lock()
         self._selections: dict[frozenset[ir.Value], Selection] = {}
+        self._everything = frozenset(claims.claimed if claims else ())
         self._has_used_the_gpu = False
+        self._is_joined = False  # whether a heavy model is open on the CPU as a whole, and not in parts
 
     def select(self, outputs: Iterable[ir.Value]) -> Selection:
         """Once there are many selections, a further one computes all outputs."""
@@ -96,26 +98,30 @@ class Routes:
     def find(self, selection: Selection, inputs: Collection[Any], kept: Iterable[str]) -> Route:
         """If it is not settled, run it, and then call `settle`."""
         if selection.first.is_settled:
-            return selection.first
+            return self._in_the_joined_model(selection) if self._is_joined else selection.first
         family = Family.of(inputs, kept)
         if found := selection.known.get(family):
             return found
         with self._lock:
-            if selection.whole and not self._has_used_the_gpu and not family.outgrows(selection.whole[1]):
+            if selection.whole and self._is_joined and not family.outgrows(selection.whole[1]):
                 return selection.whole[0]
-            if self.is_heavy:
+            if self._is_joined:
+                self._is_joined = False
                 self._keep_only(self._islands)
         return selection.first
+
+    def _in_the_joined_model(self, selection: Selection) -> Route:
+        return Route(self._joined(selection, self._everything), is_settled=True)
 
     def settle(
         self, selection: Selection, family: Family, declined: dict[ir.Node, Reason], on_gpu: Collection[ir.Node]
     ) -> None:
-        assert self._claims
-        graph, outputs, everything = self._graph, selection.outputs, frozenset(self._claims.claimed)
+        graph, outputs, everything = self._graph, selection.outputs, self._everything
         with self._lock:
             self._has_used_the_gpu |= bool(on_gpu)
             if self.is_heavy and declined and not self._has_used_the_gpu:
                 selection.whole = Route(self._joined(selection, everything), declined, True), family
+                self._is_joined = True
                 self._keep_only(selection.whole[0].islands)
                 return
             if self.is_heavy:

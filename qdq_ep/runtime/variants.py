@@ -42,12 +42,19 @@ class _Variant:
         graph = self.branches.graph_for(inputs)
         with self._lock:
             if graph not in self._inlined:
+                self.whole.check_usable()
                 engine = Engine(graph, self._settings, self.whole)
                 # Branches that stay on the CPU share one session there, and so their weights.
                 self._inlined[graph] = engine if any(island.on_gpu for island in engine.islands) else self.whole
         for idle in self._recent.use(self._inlined[graph]):
             idle.trim()
         return self._inlined[graph]
+
+    def close(self) -> None:
+        with self._lock:
+            for engine in self.engines:
+                engine.close()
+        self.branches.release()
 
 
 class Variants:
@@ -84,8 +91,6 @@ class Variants:
         return variant.engine_for(inputs), inputs
 
     def close(self) -> None:
-        for engine in self.engines:
-            engine.close()
         for variant in (self._default, *self._overriding.values()):
-            variant.branches.release()
+            variant.close()
         drop_tensors(self._loaded.model)

@@ -141,7 +141,7 @@ def test_a_heavy_model_is_held_once_whichever_outputs_are_asked_for(costs, monke
     trunk = convolutions(net, image(net), 1)
     heads = [convolutions(net, trunk, 1) for _ in range(2)]
     session = qdq_ep.InferenceSession(net.model(*heads))
-    for names in (heads[:1], heads[1:], None, heads[:1], heads[1:]):
+    for names in (heads[:1], heads[1:], None) * 2:
         session.run(names, {"input0": net.codes((1, 64, 2, 2))})
         assert len(held_convolutions(session)) <= 3
     session.run(heads[:1], {"input0": net.codes((1, 64, 96, 96))})

@@ -14,6 +14,7 @@ import qdq_ep
 from qdq_ep.errors import Cause, Declined
 from qdq_ep.gpu import adapters
 from qdq_ep.runtime import engine
+from qdq_ep.runtime.placement import say_once
 
 
 @pytest.fixture(params=["all", "qdq"])
@@ -286,7 +287,7 @@ def test_sparse_initializers(placement):
 def test_with_no_adapter_everything_runs_on_the_cpu_and_it_says_so_once(placement, monkeypatch):
     monkeypatch.setattr(adapters, "_enumerate", list)
     monkeypatch.delenv(adapters.ADAPTER_VARIABLE, raising=False)
-    engine.say_once.cache_clear()
+    say_once.cache_clear()
     net = Net()
     model = net.model(net.qdq(net.input(net.normal(5))))
     with warnings.catch_warnings(record=True, action="always") as said:

@@ -233,6 +233,11 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
+def lesser(left: Size, right: Size) -> Size:
+    """On a tie it is the one that varies, so that a size at its limit shares the trace of the sizes below."""
+    return min(left, right) if isinstance(left, Dim) else min(right, left)
+
+
 def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 

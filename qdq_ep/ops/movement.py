@@ -11,7 +11,7 @@ import onnx_ir as ir
 from .. import dtypes
 from ..compiler import layout
 from ..compiler.builder import Builder
-from ..compiler.dims import Dim, Shape, Size, ceil_div, multiple_of, product, same, same_shape
+from ..compiler.dims import Dim, Shape, Size, ceil_div, lesser, multiple_of, product, same, same_shape
 from ..compiler.layout import QUAD
 from ..compiler.rearrange import broadcast_shape
 from ..compiler.tensor import Joined, Tensor, View, is_inlinable
@@ -124,9 +124,9 @@ def slice_bounds(length: Size, start: Size, end: Size, step: int) -> tuple[Size,
     runs_to_the_start = step < 0 and end in dtypes.OPEN_ENDS
     start, end = (bound + length if bound < 0 else bound for bound in (start, end))
     if step > 0:
-        start, end = (min(length, max(0, bound)) for bound in (start, end))
+        start, end = (lesser(length, max(0, bound)) for bound in (start, end))
         return start, max(ceil_div(end - start, step), 0)
-    start, end = min(length - 1, max(0, start)), -1 if runs_to_the_start else min(length - 1, max(-1, end))
+    start, end = lesser(length - 1, max(0, start)), -1 if runs_to_the_start else lesser(length - 1, max(-1, end))
     return start, max(ceil_div(start - end, -step), 0)
 
 

@@ -64,3 +64,12 @@ def test_each_image_size_resizes_with_the_same_program(mode, scale):
     x = net.activations(1, 3, 8, 8, dims=[1, 3, "height", "width"])
     model = net.model(net.op("Resize", x, None, f32([1, 1, scale, scale]), mode=mode))
     assert programs_and_shaders(model, ({"input0": net.codes((1, 3, n, 51 - n))} for n in range(10, 40))) == (1, 1)
+
+
+@pytest.mark.parametrize("lengths", [(5, 49, 50), (50, 5, 49)], ids=str)
+def test_the_whole_of_a_position_table_needs_no_new_program(lengths):
+    net = Net()
+    x = net.dq(net.input(net.codes((5, 6), np.uint8), shape=["length", 6], name="x"), 0.1, np.uint8(3))
+    positions = net.op("Slice", net.normal(50, 6), [0], net.op("Shape", x, end=1))
+    feeds = [{"x": net.codes((length, 6), np.uint8)} for length in lengths]
+    assert programs_and_shaders(net.model(net.op("Add", x, positions)), feeds) == (1, 1)

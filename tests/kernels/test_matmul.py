@@ -43,6 +43,19 @@ def test_float_products(shapes):
     assert_sums_in_float(check(net.model(y), net.feed))
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1500, 1501, 256), (3000, 450, 1024), (3, 100_000, 8)])
+def test_a_long_sum_keeps_its_small_terms(rows, depth, columns):
+    """As where attention falls on one token: each of the others is under half a rounding of the sum."""
+    net = Net()
+    attention = np.full((rows, depth), 5e-8, np.float32)
+    attention[:, 0] = 1
+    ones = net.dq(net.input(np.ones((depth, columns), np.uint8)), 1.0, np.uint8(0))
+    session = check(net.model(net.op("MatMul", net.input(attention), ones)), net.feed)
+    assert_sums_in_float(session)
+    lost = attention[0].sum(dtype=np.float64) - session.run(None, net.feed)[0]
+    assert np.abs(lost).max() < 300 * 5e-8
+
+
 def test_nan_in_one_row_stays_there():
     net = Net()
     x = net.normal(6, 7)

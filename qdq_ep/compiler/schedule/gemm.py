@@ -9,6 +9,9 @@ from ..target import Target
 from . import tiles
 from .tiles import Tile
 
+# A float sum that has grown large rounds small terms away, so a long one is taken in stretches. Both are in steps.
+_LONGEST_SUM, _STRETCH = 96, 64
+
 
 class GemmKey(NamedTuple):
     batches: int
@@ -35,7 +38,8 @@ class Gemm(Spec[Tile]):
         return GemmKey(sizes.bucket("batches", 1), rows, _typical(sizes, "quads", 64), _typical(sizes, "steps", 64))
 
     def default(self, key: GemmKey, target: Target) -> Tile:
-        return tiles.fitted(self.tile(key), target)
+        tile = tiles.fitted(self.tile(key), target)
+        return tile if self.is_integer or key.steps <= _LONGEST_SUM * tile.split else tile._replace(stretch=_STRETCH)
 
     def candidates(self, key: GemmKey, target: Target) -> Iterator[Tile]:
         """The defaults of larger and smaller products, which suit smaller and larger GPUs."""

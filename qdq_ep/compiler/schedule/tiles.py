@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     quad_threads: int
     split: int
     steps: int
+    stretch: int = 0
 
     @property
     def workgroup_bytes(self) -> int:

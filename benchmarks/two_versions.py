@@ -45,10 +45,10 @@ def _turn() -> float:
 
 
 def _feed(model: str, batch: int) -> dict[str, np.ndarray]:
-    import qdq_ep
+    from qdq_ep.graph.graph import Graph
     from qdq_ep.tools.inputs.random import complete_feed
 
-    feed = complete_feed(qdq_ep.InferenceSession(model).engine.graph)
+    feed = complete_feed(Graph(model))
     return {name: np.repeat(array, batch, axis=0) for name, array in feed.items()}
 
 

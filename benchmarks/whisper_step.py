@@ -15,6 +15,7 @@ import numpy as np
 import qdq_ep
 from examples.transcribe import Whisper
 from qdq_ep.cpu import peers
+from qdq_ep.tools.stopwatch import Spread
 
 CONTESTANTS = {
     "qdq_ep": (qdq_ep.InferenceSession, "wgpu"),
@@ -52,8 +53,8 @@ def main() -> None:
         if error := timing.exception():
             print(f"{name}: {error}")
         else:
-            low, median, high = np.percentile(timing.result(), [10, 50, 90]) * 1e3
-            print(f"{name}: {median:.2f} ms a step (p10 {low:.2f}, p90 {high:.2f})")
+            step = Spread.of(timing.result())
+            print(f"{name}: {step.median * 1e3:.2f} ms a step (p10 {step.p10 * 1e3:.2f}, p90 {step.p90 * 1e3:.2f})")
 
 
 if __name__ == "__main__":

@@ -173,8 +173,8 @@ class Graph:
     def has_doubtful_nodes(self) -> bool:
         """Whether some node breaks its schema, or has results that neither onnx nor onnxruntime could type."""
         untyped = (node for node in self.nodes if any(value.name and not value.type for value in node.outputs))
-        unknown = (node for node in untyped if not subgraphs(node) and all(value.type for value in self.reads[node]))
-        return bool(self.invalid) or any(True for _ in unknown)
+        are_unknown = (not subgraphs(node) and all(value.type for value in self.reads[node]) for node in untyped)
+        return bool(self.invalid) or any(are_unknown)
 
     def is_constant(self, value: ir.Value | None) -> bool:
         return value in self._constants

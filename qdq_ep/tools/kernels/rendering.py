@@ -16,10 +16,11 @@ def plan_of(case: Case) -> Plan:
     """For WebGPU's default limits."""
     model, feed = case.build()
     graph = Graph(model)
-    graph.fold_constants(Oracle(graph), keep_weights=True)
+    oracle = Oracle(graph)
+    graph.fold_constants(oracle, keep_weights=True)
     claims = Claims(graph, "all")
     (island,) = claims.islands()
-    return Programs(Lowering(Setting(graph, Oracle(graph), claims.on_host), island, Target())).plan(feed).plan
+    return Programs(Lowering(Setting(graph, oracle, claims.on_host), island, Target())).plan(feed).plan
 
 
 def wgsl_of(variant: str) -> str:

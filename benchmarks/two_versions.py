@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-_RUNS_IN_A_TURN = 7
+_RUNS_IN_A_TURN = 25  # the first few are slow, after the wait
 
 _loaded: dict[str, Any] = {}
 

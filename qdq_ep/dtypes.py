@@ -13,7 +13,9 @@ INT32 = DataType.INT32
 INT64 = DataType.INT64
 BOOL = DataType.BOOL
 
-FLOATS = frozenset({FLOAT, DataType.FLOAT16, DataType.BFLOAT16})
+REALS = frozenset({FLOAT, DataType.FLOAT16})  # the floats that every op takes
+FLOATS = REALS | {DataType.BFLOAT16}
+INTEGERS = frozenset({INT32, INT64})
 BYTES = frozenset({DataType.INT8, DataType.UINT8})
 # Kernels carry these as raw codes; only QuantizeLinear and DequantizeLinear give them a value.
 MINIFLOATS = frozenset(t for t in DataType if t.name.startswith(("FLOAT8E4", "FLOAT8E5", "FLOAT6", "FLOAT4")))

@@ -47,14 +47,12 @@ class Cause(StrEnum):
     OPSET = auto()
     SCHEMA = auto()
     TRAINING = auto()
-    NOT_QUANTIZED = auto()
     GRANULARITY = auto()  # of its scales
     NOT_CONSTANT = auto()
     CONDITION = auto()  # of an If
     SUM_OVERFLOW = auto()
     INT64 = auto()
     TOO_LARGE = auto()
-    LONE_FLOAT = auto()
     NEIGHBOUR = auto()
     PLACEMENT = auto()
     SLOWER = auto()

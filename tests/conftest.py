@@ -22,3 +22,10 @@ def small_bindings(monkeypatch):
     """The adapter as if it could bind only 64 KiB."""
     device = open_device(find_adapter())
     monkeypatch.setattr(device, "target", device.target._replace(binding_bytes=64 << 10))
+
+
+@pytest.fixture
+def net():
+    from support import Net  # only now, so that pytest rewrites its assertions
+
+    return Net()

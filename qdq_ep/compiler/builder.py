@@ -11,7 +11,7 @@ from .. import dtypes
 from . import layout
 from .buffers import Buffer, Constant, Input
 from .constants import Known, Memo, Memory
-from .dims import Shape, Size, Symbols, hint, same, same_shape
+from .dims import Dim, Shape, Size, Symbols, hint, same, same_shape
 from .emitter import Emitter
 from .rearrange import broadcast_shape, push_down
 from .shader import quad_element
@@ -76,7 +76,11 @@ class Builder(Emitter):
         self, function: str, dtype: DataType, *arguments: Tensor, kind: type[Apply] = Apply, spare_bindings: int = 0,
         **how: Any,
     ) -> Apply:  # fmt: skip
-        shape = broadcast_shape(*(argument.shape for argument in arguments))
+        shapes = [argument.shape for argument in arguments]
+        if any(isinstance(size, Dim) for shape in shapes[1:] for size in shape):
+            # Equal sizes may be spelled differently. An epilogue must keep the spelling of its kernel.
+            shapes = [argument.shape for argument in sorted(arguments, key=is_inlinable)]
+        shape = broadcast_shape(*shapes)
         operands = [self.with_static_ones(argument, shape) for argument in arguments]
         self._make_fusable(operands, shape, spare_bindings + how.get("checked", False))
         return kind(dtype, shape, function, tuple(operands), origin=self.origin, **how)
@@ -121,7 +125,7 @@ class Builder(Emitter):
     def reduce_rows(self, kind: str, source: Tensor, axis: int) -> Tensor:
         self.symbols.entangle(source.shape[axis])
         shape = (*source.shape[:axis], 1, *source.shape[axis + 1 :])
-        reduction = RowReduction(source.dtype, shape, kind, source, axis, origin=self.origin)
+        reduction = RowReduction(dtypes.FLOAT, shape, kind, source, axis, origin=self.origin)
         if not self._is_one_kernel(walk(reduction), source.shape):
             self.make_cheap(source)
         return reduction
@@ -204,6 +208,16 @@ class Builder(Emitter):
         view = layout.allocate(tensor.dtype, tensor.shape, order)
         self._write(tensor, view, order)
         return view
+
+    def rearrange_constants(self, tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+        """The same values, with the constant that they mostly come from laid out in `order` ahead of the run."""
+        tensor = tensor.current
+        if isinstance(tensor, Dequantized):
+            return replace(tensor, arguments=(self.rearrange_constants(tensor.codes, order), *tensor.arguments[1:]))
+        known = self.known(tensor) if tensor.rank == len(order) else None
+        if known is None or known.buffer.is_gathered or known.size <= 1:
+            return tensor
+        return layout.broadcast(self.remember(layout.in_order, known, order), tensor.shape)
 
     def store_dense(self, tensor: Tensor) -> View:
         """In memory as numpy would hold it."""

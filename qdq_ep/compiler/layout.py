@@ -8,6 +8,7 @@ from onnx_ir import DataType
 
 from .. import dtypes
 from .buffers import Buffer, Constant, Planned, Temporary
+from .constants import Known
 from .dims import Dim, Shape, Size, ceil_div, multiple_of, product, quotient, round_up, same
 from .tensor import Tensor, View
 
@@ -47,6 +48,20 @@ def deferred(
 def constant(value: np.ndarray | np.generic) -> View:
     array = np.asarray(value, order="C")
     return deferred(dtypes.of(array.dtype), array.shape, lambda: array)
+
+
+def in_order(known: Known, order: tuple[int, ...]) -> View:
+    """A constant laid out as `allocate` would lay it out."""
+    view = allocate(known.dtype, known.shape, order)
+    assert view.buffer
+
+    def read() -> np.ndarray:
+        array = known.read().transpose(order)
+        padded = np.zeros((*array.shape[:-1], int(round_up(array.shape[-1], QUAD))), array.dtype)
+        padded[..., : array.shape[-1]] = array
+        return padded
+
+    return replace(view, buffer=Constant(view.buffer.nbytes, read))
 
 
 def _in_whole_quads(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -125,6 +140,10 @@ def broadcast(view: View, shape: Shape) -> View:
 
 def transpose(view: View, permutation: Sequence[int]) -> View:
     return _select(view, tuple(view.shape[axis] for axis in permutation), permutation)
+
+
+def with_new_axis(view: View, axis: int) -> View:
+    return _select(view, (*view.shape[:axis], 1, *view.shape[axis:]), [*range(axis), None, *range(axis, view.rank)])
 
 
 def splice(view: View, axis: int, shape: Shape) -> View:

@@ -15,6 +15,7 @@ from .target import Target
 from .tensor import Apply, Tensor, View
 
 BINDING_ALIGNMENT = 256  # the strictest offset alignment that WebGPU allows an adapter
+_USES = {"transcendental": ("elementwise",)}  # the packages whose functions another calls
 
 
 class Binding(NamedTuple):
@@ -197,7 +198,7 @@ class Shader:
         self._origins[origin] = None
 
     def include(self, package: str) -> None:
-        self._packages[package] = None
+        self._packages |= dict.fromkeys([*_USES.get(package, ()), package])
 
     def result(self, root: Tensor, destination: View, space: Space, given: Mapping[Tensor, str] | None = None) -> None:
         """Define `result(row, col)` as `root`, and `store(row, col, quad)` into `destination`."""

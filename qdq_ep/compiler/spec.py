@@ -88,6 +88,22 @@ class Threads(NamedTuple):
     threads: int = 256
 
 
+class PerThread(Spec[Threads]):
+    """Each thread has one item of work, such as a quad of the result."""
+
+    def count(self, sizes: Numbers) -> int:
+        return sizes["rows"] * sizes["quads"]
+
+    def default(self, key: Any, target: Target) -> Threads:
+        return Threads(256)
+
+    def candidates(self, key: Any, target: Target) -> list[Threads]:
+        return [Threads(64), Threads(128)]
+
+    def workgroups(self, sizes: Numbers, config: Threads) -> int:
+        return -(-self.count(sizes) // config.threads)
+
+
 class Condition(NamedTuple):
     """Where the best way to compute something depends on a size, both ways are traced, and each plan takes one."""
 

@@ -16,7 +16,7 @@ from ..ort.opening import OrtError
 from ..ort.options import literal_options
 from . import ort
 from .reference import ReferenceNode, needs_reference
-from .segment import OrtSegment, Setup
+from .segment import OrtSegment, Setup, needs_example
 
 _FEW_NODES = 8  # below this, a literal session is not worth a thread pool
 
@@ -54,9 +54,9 @@ class CpuIsland:
         return [s for segment in self._segments or () if isinstance(segment, OrtSegment) for s in segment.sessions]
 
     def prepare(self, examples: Mapping[ir.Value, Any]) -> None:
-        """Open the sessions, unless that must wait for a value to tell an input's type."""
+        """Open the sessions, unless that must wait for a value to tell an input's type or rank."""
         with self._lock:
-            if self._segments is None and all(v.type or v in examples for v in self.inputs):
+            if self._segments is None and all(v in examples or not needs_example(self.graph, v) for v in self.inputs):
                 segments: list[OrtSegment | ReferenceNode] = []
                 for by_reference, group in itertools.groupby(self.nodes, lambda n: needs_reference(self.graph, n)):
                     nodes = list(group)

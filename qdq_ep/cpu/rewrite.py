@@ -9,13 +9,16 @@ import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
 from .. import dtypes
-from ..graph.graph import Graph, attributes, input_at, is_op
+from ..graph.graph import Graph, attributes, input_at, is_op, subgraphs
 from . import empties
 from .fusion import clamped_bias, softmax_overflows
 from .rewriter import INTEGER_OPERANDS, Rewriter, is_several
 from .saturation import unsigned_inner_weights, unsigned_weights
 
 _EXTREMES = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
+_HALF = ir.TensorType(ir.DataType.FLOAT16)
+# Their result depends on the type, or they only move what may be a large weight.
+_KEEP_HALVES = "QuantizeLinear DequantizeLinear Cast CastLike BitCast Clip Gather Identity Reshape Transpose".split()
 
 
 def _keeping_zeros(opset: int) -> dict[str, Any]:
@@ -104,6 +107,21 @@ def _several_zero_points(rewriter: Rewriter, node: ir.Node) -> None:
         _filter_zero_points(rewriter, len(weights.shape))
 
 
+def _unpack_zero_points(rewriter: Rewriter, node: ir.Node, is_widened: bool) -> None:
+    """With `g_idx`, onnxruntime's CPU kernel of MatMulNBits ignores packed zero points. It does apply float ones."""
+    given, scales, zeros = attributes(node), input_at(node, 2), input_at(node, 3)
+    if not (scales and zeros and input_at(node, 4)) or zeros.dtype != ir.DataType.UINT8 or given.get("bits", 4) != 4:
+        return
+    rows = rewriter.constant([given.get("N", 0), -1, 1])
+    packed = rewriter.add("Cast", rewriter.add("Reshape", str(zeros.name), rows), to=TensorProto.INT32)
+    halves = rewriter.add("Div", packed, rewriter.constant(np.array([1, 16], np.int32)))
+    codes = rewriter.add("Flatten", rewriter.add("Mod", halves, rewriter.constant(np.int32(16))), axis=1)
+    blocks = -(-given.get("K", 0) // max(given.get("block_size", 0), 1))
+    used = rewriter.add("Gather", codes, rewriter.constant(np.arange(blocks)), axis=1)
+    flat = rewriter.add("Reshape", used, rewriter.constant([-1]))
+    rewriter.node.input[3] = rewriter.add("Cast", flat, to=TensorProto.FLOAT if is_widened else scales.dtype)
+
+
 def _backwards_to_the_start(rewriter: Rewriter, graph: Graph, node: ir.Node) -> None:
     """onnxruntime's shape inference takes such a Slice for empty, and the run then fails on a reused buffer."""
     ends, steps = (graph.constant(input_at(node, index)) for index in (2, 4))
@@ -157,6 +175,17 @@ def _propagate_nan(rewriter: Rewriter, node: ir.Node) -> None:
         rewriter.wrap_output("Where", anywhere(rewriter.add("Greater", x, lowest)), lowest, position=1)
 
 
+def _find_nan(rewriter: Rewriter, node: ir.Node) -> None:
+    """The position of a NaN, where there is one."""
+    flags = rewriter.add("Cast", _is_nan(rewriter), to=TensorProto.FLOAT)
+    position = rewriter.again("ArgMax", flags)
+    axis, keep = node.attributes.get_int("axis", 0), node.attributes.get_int("keepdims", 1)
+    # Behind as many zeros, the first largest flag is at 0 unless there is a NaN.
+    lowered = rewriter.add("Concat", rewriter.add("Sub", flags, flags), flags, axis=axis)
+    has_nan = rewriter.add("Cast", rewriter.add("ArgMax", lowered, axis=axis, keepdims=keep), to=TensorProto.BOOL)
+    rewriter.wrap_output("Where", has_nan, position, position=2)
+
+
 def _ignore_nan(rewriter: Rewriter) -> None:
     """In its place, the bottom of the range: that leaves the range as it is, and quantizes to 0."""
     x, is_nan, zero = rewriter.node.input[0], _is_nan(rewriter), rewriter.constant(np.float32(0))
@@ -164,15 +193,31 @@ def _ignore_nan(rewriter: Rewriter) -> None:
     rewriter.node.input[0] = rewriter.add("Where", is_nan, bottom, x)
 
 
+def _in_float32(rewriter: Rewriter, node: ir.Node) -> None:
+    """Left to itself, onnxruntime drops the roundings between float16 nodes, wherever nothing else reads them."""
+    halves = [index for index, value in enumerate(node.inputs) if value and value.type == _HALF]
+    if not halves or not is_op(node, node.op_type) or is_op(node, *_KEEP_HALVES) or subgraphs(node):
+        return
+    if all(isinstance(value.type, ir.TensorType) for value in (*node.inputs, *node.outputs) if value and value.name):
+        for index in halves:
+            rewriter.node.input[index] = rewriter.add("Cast", rewriter.node.input[index], to=TensorProto.FLOAT)
+        for index, value in enumerate(node.outputs):
+            if value.name and value.type == _HALF:
+                rewriter.wrap_output("Cast", output=index, to=TensorProto.FLOAT16)
+
+
 def _for_the_oracle(rewriter: Rewriter, graph: Graph, node: ir.Node) -> None:
     """Where onnxruntime leaves the result open, docs/numerics.md settles it."""
     dtype = node.inputs[0].dtype if node.inputs and node.inputs[0] else None
+    _in_float32(rewriter, node)
     if is_op(node, "MatMulNBits"):
         for attribute in rewriter.node.attribute:
             if attribute.name == "accuracy_level":  # a licence to round the activations, which the oracle declines
                 attribute.i = 1
-    elif is_op(node, *_EXTREMES) and dtype == dtypes.FLOAT and graph.opset >= 9:
+    elif is_op(node, *_EXTREMES) and dtype in dtypes.REALS and graph.opset >= 9:
         _propagate_nan(rewriter, node)
+    elif is_op(node, "ArgMax", "ArgMin") and dtype in dtypes.REALS and graph.opset >= 9:
+        _find_nan(rewriter, node)
     elif is_op(node, "DynamicQuantizeLinear", "DynamicQuantizeMatMul") and graph.opset >= 9:
         _ignore_nan(rewriter)
 
@@ -205,6 +250,8 @@ def node_protos(graph: Graph, node: ir.Node, form: Form) -> list[onnx.NodeProto]
         _for_the_oracle(rewriter, graph, node)
     if is_op(node, "BatchNormalization") and len(node.inputs) == 5:
         _batch_normalization(rewriter, node, graph.opset)
+    elif is_op(node, "MatMulNBits"):
+        _unpack_zero_points(rewriter, node, form.literal)
     elif is_op(node, "Slice"):
         _backwards_to_the_start(rewriter, graph, node)
     elif is_op(node, *INTEGER_OPERANDS):

@@ -23,6 +23,7 @@ INTEGER_OPERANDS = {
     "QLinearMatMul": IntegerOperands(2, 3, 5),
     "QGemm": IntegerOperands(2, 3, 5),
     "MatMulIntegerToFloat": IntegerOperands(4, 1, 5),
+    "QAttention": IntegerOperands(6, 1, 7),
     "DynamicQuantizeMatMul": IntegerOperands(0, 1, 3),
 }
 
@@ -58,9 +59,9 @@ class Rewriter:
     def constant(self, value: Any) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
-    def wrap_output(self, op_type: str, *inputs: str, position: int = 0, **given: Any) -> None:
-        """Apply an op to the node's own result, which takes this position among its inputs, before earlier wraps."""
+    def wrap_output(self, op_type: str, *inputs: str, position: int = 0, output: int = 0, **given: Any) -> None:
+        """Apply an op to a result of the node, which takes this position among its inputs, before earlier wraps."""
         inner = self._name()
         names = [*inputs[:position], inner, *inputs[position:]]
-        self._after.insert(0, helper.make_node(op_type, names, [self.node.output[0]], **given))
-        self.node.output[0] = inner
+        self._after.insert(0, helper.make_node(op_type, names, [self.node.output[output]], **given))
+        self.node.output[output] = inner

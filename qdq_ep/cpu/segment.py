@@ -36,6 +36,15 @@ class Setup(NamedTuple):
     threaded: bool  # else it starts no thread pool
 
 
+def _is_scanned(graph: Graph, value: ir.Value) -> bool:
+    return any(is_op(user, "Scan") for user in graph.users.get(value, ()))
+
+
+def needs_example(graph: Graph, value: ir.Value) -> bool:
+    """Whether only a run tells enough of an input. onnxruntime's Scan must infer the rank of all that it makes."""
+    return not value.type or (value.shape is None and _is_scanned(graph, value))
+
+
 def _input_info(graph: Graph, value: ir.Value, example: Any, literal: bool) -> onnx.ValueInfoProto:
     name = str(value.name)
     if value.is_graph_input() and (stated := graph.declared.type_of(value)).WhichOneof("value"):
@@ -45,7 +54,11 @@ def _input_info(graph: Graph, value: ir.Value, example: Any, literal: bool) -> o
     if value.type and not isinstance(value.type, ir.TensorType):
         return helper.make_value_info(name, ir.serde.serialize_type(value.type))
     # Only the rank is passed on: onnx's inference and onnxruntime disagree on some sizes.
-    rank = None if value.shape is None else [None] * len(value.shape)
+    rank: list[Any] | None = None if value.shape is None else [None] * len(value.shape)
+    if _is_scanned(graph, value) and isinstance(example, np.ndarray):
+        rank = [None] * example.ndim
+    if _is_scanned(graph, value) and value.dtype == dtypes.INT64 and value.shape and value.shape.is_static():
+        rank = list(value.shape)  # it may be a shape, which gives a rank
     return helper.make_tensor_value_info(name, value.dtype or dtypes.of(example.dtype), rank)
 
 

@@ -112,22 +112,3 @@ def pruned(graph: Graph, islands: Sequence[Island], outputs: Collection[ir.Value
             kept.append(island if wanted == island.outputs else _computing_only(graph, island, wanted))
             needed.update(kept[-1].inputs)
     return kept[::-1]
-
-
-def components(graph: Graph, nodes: Collection[ir.Node]) -> list[list[ir.Node]]:
-    """The groups of `nodes` that values connect."""
-    unseen = set(nodes)
-    groups = []
-    for start in nodes:
-        if start in unseen:
-            unseen.remove(start)
-            group = [start]
-            for node in group:
-                producers = [value.producer() for value in graph.reads[node]]
-                for neighbour in producers + [user for value in node.outputs for user in graph.users.get(value, ())]:
-                    if neighbour in unseen:
-                        assert neighbour
-                        unseen.remove(neighbour)
-                        group.append(neighbour)
-            groups.append(group)
-    return groups

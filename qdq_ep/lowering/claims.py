@@ -7,15 +7,14 @@ import onnx_ir as ir
 from .. import dtypes
 from ..compiler.target import Assumption
 from ..errors import Cause, Declined, Reason
-from ..graph.graph import Graph, is_op, producers
-from ..graph.partition import Island, Repetition, components, partition
+from ..graph.graph import Graph, is_op
+from ..graph.partition import Island, Repetition, partition
 from ..graph.passes.tables import find_tables
 from ..ops.registry import keeps_codes, record_of, require
 from .host import host_nodes
 
 PLACEMENTS = ("auto", "all", "qdq")
 _LONE_OPS = ("QuantizeLinear", "DequantizeLinear", "BatchNormalization")
-_NOT_GLUE = Reason("float work is claimed only beside quantized work or BatchNormalization", Cause.LONE_FLOAT)
 
 
 def check_kernel(graph: Graph, node: ir.Node) -> None:
@@ -64,11 +63,6 @@ def only_in_tables(graph: Graph, nodes: Sequence[ir.Node]) -> set[ir.Node]:
     return only_in_tables(graph, [node for node in nodes if node not in broken]) if broken else found
 
 
-def is_quantized(node: ir.Node) -> bool:
-    found = record_of(node)
-    return found is not None and found.quantized
-
-
 class Claims:
     def __init__(self, graph: Graph, placement: str, broken: Collection[Assumption] = ()) -> None:
         self._graph, self._placement = graph, placement
@@ -88,10 +82,6 @@ class Claims:
                 self.reasons[node] = declined.reason
         for node, reason in self._unit_ends(self.reasons).items():
             self._decline(node, reason)
-        self._drop_lone_glue(self.claimed)
-        # An island's glue may have been joined to quantized work only through a later island.
-        while any([self._drop_lone_glue(island.nodes) for island in self.islands() if island.on_gpu]):  # noqa: C419
-            pass
 
     def _check(self, node: ir.Node) -> None:
         is_allowed = self._placement != "qdq" or is_op(node, *_LONE_OPS)
@@ -107,9 +97,6 @@ class Claims:
             if index in found.known:
                 reason = f"its input {index} is computed on the GPU, but is needed to plan the kernel"
                 require(producer not in self.claimed or producer in self.on_host, reason, Cause.NOT_CONSTANT)
-            elif index in found.as_codes:
-                is_claimed = all(step in self.claimed for step in producers(value, keeps_codes))
-                require(is_claimed, "its operands are dequantized on the CPU", Cause.NEIGHBOUR)
 
     def _decline(self, node: ir.Node, reason: Reason) -> None:
         self.claimed.pop(node, None)
@@ -125,12 +112,6 @@ class Claims:
             if user in self.claimed and user.inputs[0] is value
             if is_op(user, "QuantizeLinear") and not is_op(node, "QuantizeLinear")
         }
-
-    def _drop_lone_glue(self, nodes: Collection[ir.Node]) -> bool:
-        lone = [group for group in components(self._graph, nodes) if not any(map(is_quantized, group))]
-        for node in (node for group in lone for node in group):
-            self._decline(node, _NOT_GLUE)
-        return bool(lone)
 
     def islands(self, declined: Collection[ir.Node] = ()) -> list[Island]:
         return partition(self._graph, {node for node in self.claimed if node not in declined}, self._rules)

@@ -11,8 +11,11 @@ from ..compiler.constants import Memory
 from ..compiler.target import Target
 from ..graph.graph import Evaluate, Graph
 from ..graph.partition import Island
+from ..graph.passes.attention import ATTENTION, fuse_attention
+from ..graph.passes.discards import cast_only_the_chosen
 from ..graph.passes.hoisting import hoist_quantizers
-from ..graph.passes.steps import Step, drop_unread
+from ..graph.passes.norms import widen_norms
+from ..graph.passes.steps import OURS, Flow, Step, drop_unread
 from ..graph.passes.tables import LOOKUP, tabulate
 from ..ops.registry import OPS, Aliasing
 
@@ -33,6 +36,7 @@ def _shared_values(steps: Sequence[Step], outputs: Collection[ir.Value]) -> set[
     """Values that several kernels read. One whose readers all end in the same kernel need not be stored."""
     readers: dict[ir.Value, set[Step | None]] = defaultdict(set, {value: {None} for value in outputs})
     kernels: dict[ir.Value, set[Step | None]] = defaultdict(set, {value: {None} for value in outputs})
+    an_attention = next((step for step in steps if step.op == ATTENTION), None)
     for step in reversed(steps):
         if step.reads_only_shapes:
             continue
@@ -41,7 +45,9 @@ def _shared_values(steps: Sequence[Step], outputs: Collection[ir.Value]) -> set[
         end = ends.pop() if joins else step
         for value in step.reads:
             readers[value].add(step)
-            kernels[value].add(end)
+            # Stored, a mask would grow with the square of the length, so all attention counts as one reader.
+            is_mask = step.op == ATTENTION and value not in step.inputs[:3]
+            kernels[value].add(an_attention if is_mask else end)
     return {value for value in readers if len(readers[value]) > 1 and len(kernels[value]) > 1}
 
 
@@ -52,6 +58,11 @@ class Lowering:
         graph, steps = setting.graph, [Step.of(node) for node in island.nodes]
         if setting.fuses:
             steps = drop_unread(tabulate(graph, steps, setting.evaluate), island.outputs)
+            steps = cast_only_the_chosen(Flow(steps, island.outputs), steps)
+            flow = Flow(
+                [step for step in steps if step.node not in setting.on_host or step.reads_only_shapes], island.outputs
+            )
+            steps = drop_unread(widen_norms(flow, fuse_attention(graph, flow, steps)), island.outputs)
             steps = hoist_quantizers(graph, steps, set(island.outputs), self._rearranges)
         self.steps = steps
         self.shared = _shared_values(steps, island.outputs) if setting.fuses else set()
@@ -59,6 +70,11 @@ class Lowering:
     @property
     def lookups(self) -> dict[ir.Node, Step]:
         return {step.node: step for step in self.steps if step.op == LOOKUP}
+
+    @property
+    def compounds(self) -> dict[ir.Node, Step]:
+        """The steps that stand for several nodes, by the last of those."""
+        return {step.node: step for step in self.steps if step.op[0] == OURS}
 
     def _rearranges(self, step: Step) -> bool:
         return step.node not in self.setting.on_host and step.op in OPS and OPS[step.op].aliasing == Aliasing.REARRANGES

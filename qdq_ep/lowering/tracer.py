@@ -1,6 +1,7 @@
 """Traces an island on the shapes of some inputs, to a program that also serves the shapes like them."""
 
-from collections.abc import Hashable, Mapping
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -17,9 +18,10 @@ from ..compiler.program import Output, Program
 from ..compiler.tensor import Dequantized, Tensor, View
 from ..errors import Cause, Declined, InputError, Reason
 from ..graph.graph import attributes
-from ..graph.passes.steps import Step
+from ..graph.passes.steps import OURS, Step
 from ..graph.passes.tables import LOOKUP
 from ..ops.movement import has_symbols
+from ..ops.quantize import narrow
 from ..ops.registry import OPS, require
 from . import shapes
 from .claims import check_kernel, has_kernel
@@ -41,7 +43,7 @@ class _Trace:
         self._graph = lowering.setting.graph
         self._b = Builder(lowering.target, inputs, lowering.setting.memory)
         self._premises = Premises({}, [], self._b.pinned)
-        self._values: dict[ir.Value, Tensor | np.ndarray] = {}
+        self._values: MutableMapping[ir.Value, Tensor | np.ndarray] = {}
         self._fed_sizes: dict[str, np.ndarray] = {}
         self._on_host: set[ir.Node] = set()
         self._rows_apart = True
@@ -127,6 +129,8 @@ class _Trace:
         else:
             self._on_host.add(step.node)
         for value, result in zip(step.outputs, results if isinstance(results, list | tuple) else [results]):
+            if isinstance(result, Tensor) and result.dtype == dtypes.FLOAT and value.dtype in dtypes.FLOATS:
+                result = narrow(b, result, value.dtype)
             if isinstance(result, Tensor) and not self._setting.fuses:
                 result = b.store_dense(result)
             elif value in self._lowering.shared and isinstance(result, Tensor) and not b.is_cheap(result):
@@ -142,15 +146,25 @@ class _Trace:
         if step.node in self._setting.tabled and step.op != LOOKUP:  # some refusal has broken its table
             check_kernel(self._graph, step.node)
         b, found = self._b, OPS[step.op]
-        b.opset = 0 if step.op[0] else self._graph.opset
+        b.opset = 0 if step.op[0] not in ("", OURS) else self._graph.opset
         inputs: list[Any] = []
         for index, value in enumerate(step.inputs):
             inputs.append(value and (self._array(value) if index in found.known else self._tensor(value)))
             if value and index in found.known and index not in found.sizing and has_symbols(inputs[-1]):
                 b.symbols.entangle(*inputs[-1].flat)
         self._rows_apart &= found.rows_apart
-        implied = {"result_count": len(step.outputs), "result_type": step.outputs[0].dtype}
+        implied = {"result_count": len(step.outputs), "result_type": step.outputs[0].dtype, "follow": self._follow}
         return found.lower(b, *inputs, **step.attributes, **{k: v for k, v in implied.items() if k in found.keywords})
+
+    def _follow(self, steps: Sequence[Step], given: Mapping[ir.Value | None, Tensor]) -> Tensor:
+        outer = self._values
+        self._values = ChainMap({value: tensor for value, tensor in given.items() if value}, outer)
+        try:
+            for step in steps:
+                result = self._values[step.outputs[0]] = self._call(step)
+        finally:
+            self._values = outer
+        return result
 
     def _on_the_host(self, step: Step) -> np.ndarray | list[np.ndarray] | None:
         """None for a node that is better left to a kernel: one whose result grows with a symbolic size."""
@@ -196,8 +210,8 @@ class _Trace:
         found = self._found(value)
         if isinstance(found, np.ndarray):
             return found
-        assert found
-        if self._is_few(value) and found.dtype in (dtypes.INT32, dtypes.INT64) and all(map(hint, found.shape)):
+        is_integer = value.dtype in (dtypes.INT32, dtypes.INT64)
+        if found and is_integer and self._is_few(value) and all(map(hint, found.shape)):
             return self._as_symbols(str(value.name))
         producer = value.producer()
         if producer and producer in self._setting.on_host and value not in self._lowering.stated:
@@ -205,7 +219,7 @@ class _Trace:
         known = self._b.known(found, pin_inputs=True)
         reason = f"{value.name!r} is computed on the GPU, but is needed to plan the kernel"
         require(known, reason, Cause.NOT_CONSTANT)
-        assert known
+        assert known and found
         return np.broadcast_to(known.read(), tuple(map(int, found.shape)))
 
     def _constant(self, value: ir.Value) -> View:

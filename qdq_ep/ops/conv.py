@@ -1,231 +1,118 @@
-"""Conv and ConvTranspose on 8-bit codes."""
+"""Conv and ConvTranspose: in int32 where both operands are 8-bit codes, and else in float32."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from .. import dtypes
-from ..compiler import layout
 from ..compiler.builder import Builder
-from ..compiler.constants import Known
-from ..compiler.dims import Shape, Size, product
-from ..compiler.shader import Shader
-from ..compiler.spec import Condition, Context, Spec
-from ..compiler.tensor import Tensor, View
-from ..dtypes import INT32
-from ..errors import Cause
-from ..graph.graph import Graph, dequantizer
+from ..compiler.tensor import Tensor
+from ..errors import Declined
+from ..graph.graph import Graph
 from . import bounds, gemm
-from .depthwise import Depthwise, Separable
-from .gemm import Operand, Weights
-from .registry import Work, keeps_codes, op, require
-from .window import Window, as_image, check_dimensions, in_two_dimensions, input_sizes, result_shape, slide, split_pads
+from .elementwise import add
+from .float_conv import convolve_floats
+from .gemm import Operand
+from .integer_conv import convolve_codes
+from .registry import CONTRIB, OPS, Work, op, require
+from .window import Window, check_dimensions, slide, spread
 
 
-def _bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+def convolution_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
     filters = sample.others[0]
     return bounds.summed(sample, filters.size // len(filters))
 
 
-def check_weights(graph: Graph, node: ir.Node, values: Sequence[ir.Value | None]) -> None:
-    check_dimensions(node, values[0])
-    is_fixed = all(value is None or graph.is_constant(value) or value.is_graph_input() for value in values)
-    require(is_fixed, "its weights are computed by the graph, so they cannot be packed ahead", Cause.NOT_CONSTANT)
+def _check(graph: Graph, node: ir.Node) -> None:
+    check_dimensions(node, node.inputs[1])
 
 
-def _check_unit(graph: Graph, node: ir.Node) -> None:
-    x, weights = dequantizer(node.inputs[0], keeps_codes), dequantizer(node.inputs[1], keeps_codes)
-    require(
-        x and weights,
-        f"a float {node.op_type} is onnxruntime's; quantize its input and its weights",
-        Cause.NOT_QUANTIZED,
-    )
-    assert x and weights and x.inputs[0] and weights.inputs[0]
-    require(x.inputs[0].dtype in dtypes.BYTES, "its activations are not 8-bit integers", Cause.NOT_QUANTIZED)
-    require(
-        weights.inputs[0].dtype in gemm.WEIGHT_TYPES,
-        "its weights are not integers of at most 8 bits",
-        Cause.NOT_QUANTIZED,
-    )
-    scale = graph.stored(x.inputs[1])
-    require(scale is None or scale.size == 1, "its activations have more than one scale", Cause.GRANULARITY)
-    require(not weights.attributes.get_int("block_size"), "its weights are quantized in blocks", Cause.GRANULARITY)
-    check_weights(graph, node, weights.inputs)
-
-
-def _pack(
-    codes: Known, scale: Known | None, zero: Known | None, shape: tuple[int, ...], groups: int, transposed: bool,
-    depthwise: bool,
-) -> Weights:  # fmt: skip
-    def by_filter(values: np.ndarray) -> np.ndarray:
-        """As [column][tap][channel]. ConvTranspose keeps its columns on the second axis, within each group."""
-        full = np.broadcast_to(values, shape).reshape(*shape[:2], -1)
-        if transposed:
-            full = np.concatenate([group.swapaxes(0, 1) for group in np.split(full, groups)])
-        return full.swapaxes(1, 2)
-
-    def for_each_filter(parameter: Known | None) -> np.ndarray | None:
-        values = parameter.read() if parameter else None
-        if values is None or values.size == 1 or (not transposed and values.size == len(values)):
-            return values
-        full = by_filter(values)
-        require(
-            (full == full[:, :1, :1]).all(),
-            "its weights are quantized along another axis than the filters",
-            Cause.GRANULARITY,
-        )
-        return full[:, 0, 0]
-
-    parameters = for_each_filter(scale), for_each_filter(zero)
-    return gemm.pack_weights(lambda: by_filter(codes.read()), *parameters, groups, depthwise)
-
-
-def _subsample(source: View, window: Window) -> View:
-    strides = (*source.strides[:2], *(stride * step for stride, step in zip(source.strides[2:], window.strides)))
-    return replace(source, shape=(*source.shape[:2], *window.output), strides=strides)
-
-
-@dataclass(frozen=True)
-class _Pointwise(gemm.PackedProduct):
-    package, fewest_rows = "conv", 64
-
-
-@dataclass(frozen=True)
-class _Windowed(_Pointwise):
-    window: Window
-    upsampling: tuple[int, ...] | None
-
-    template = "conv/window.wgsl.jinja"
-
-    @property
-    def sizes(self) -> dict[str, Size]:
-        unit = 16 if gemm.is_wide(self.source, 1, self.weights) else 4
-        return super().sizes | self.window.sizes | input_sizes(self.source, unit)
-
-    def locate_rows(self, shader: Shader) -> Context:
-        return {"transposed": self.upsampling is not None, "upsampling": self.upsampling, **self.window.context}
-
-
-def _sums(
-    b: Builder, x: Operand, weights: Weights, window: Window, shape: Shape, upsampling: tuple[int, ...] | None,
-    is_depthwise: bool,
-) -> Tensor:  # fmt: skip
-    zero = b.make_inlinable(gemm.to_signed(b, x.zero and b.reshape(x.zero, ()), x.codes.dtype))
-    bindings = 2 + gemm.extra_bindings(b, weights, zero)
-
-    def reading(codes: View) -> Spec:
-        source = as_image(b, codes)
-        assert isinstance(source, View)
-        if is_depthwise:
-            return Depthwise(source, weights, zero, window, shape)
-        if window.is_pointwise and upsampling is None:
-            return _Pointwise(_subsample(source, window), 1, shape, weights, zero)
-        return _Windowed(source, 1, shape, weights, zero, window, upsampling)
-
-    keeps_size = window.is_pointwise and window.strides == (1, 1) and upsampling is None and not is_depthwise
-    fused = Separable.of(b, x.codes, weights) if keeps_size else None
-    if not fused:
-        return b.anchor(INT32, shape, 1, reading(b.store_aligned(x.codes, 1)), bindings)
-    small, large = fused.fork()
-    ways: list[tuple[Spec, Condition]] = [(fused, small)]
-    if b.may_hold(large):
-        with b.only_if(large):
-            ways.append((reading(b.copy_aligned(x.codes, 1)), large))
-    return b.anchor(INT32, shape, 1, ways, max(bindings, b.bindings(fused.codes) + 1))
-
-
-def _convolve(
-    b: Builder, x: Operand, w: Operand, bias: Tensor | None, window: Window, groups: int,
-    upsampling: tuple[int, ...] | None = None,
-) -> Tensor:  # fmt: skip
-    transposed = upsampling is not None
-    first, second = (int(size) for size in w.codes.shape[:2])
-    channels, columns = (first, second * groups) if transposed else (second * groups, first)
-    require(
-        groups > 0 and first % groups == 0 and x.codes.shape[1] == channels > 0, "its channels do not match its weights"
-    )
-    require(
-        columns > 0 and all(map(layout.is_single, x.parameters)),
-        "its activations have more than one scale",
-        Cause.GRANULARITY,
-    )
-    require(not bias or bias.shape == (columns,), "its bias does not match its filters")
-    depthwise = groups == channels == columns > 1 and not transposed
-    known = [b.known(tensor, pin_inputs=True) for tensor in w]
-    require(
-        all(values for tensor, values in zip(w, known) if tensor), "its weights are not known ahead", Cause.NOT_CONSTANT
-    )
-    weights = b.remember(_pack, *known, tuple(map(int, w.codes.shape)), groups, transposed, depthwise)
-    shape = result_shape(x.codes, columns, window)
-    sums = _sums(b, x, weights, window, shape, upsampling, depthwise)
-    return gemm.real_values(b, sums, 1, x, weights, bias and b.reshape(bias, (columns, *[1] * (len(shape) - 2))))
-
-
-def convolve(
-    b: Builder, x: Operand, w: Operand, bias: Tensor | None, *, kernel_shape: Sequence[int] = (),
-    strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = (), auto_pad: str = "NOTSET",
-    group: int = 1,
-) -> Tensor:  # fmt: skip
-    kernel = _kernel(x, w, kernel_shape)
-    return _convolve(b, x, w, bias, slide(x.codes.shape[2:], kernel, strides, dilations, pads, auto_pad), group)
-
-
-def _kernel(x: Operand, w: Operand, kernel_shape: Sequence[int]) -> tuple[int, ...]:
-    require(x.codes.rank == w.codes.rank and x.codes.rank in (3, 4), "it is neither 1-D nor 2-D")
-    kernel = tuple(map(int, w.codes.shape[2:]))
+def _kernel(x: Tensor, w: Tensor, kernel_shape: Sequence[int]) -> tuple[int, ...]:
+    require(x.rank == w.rank > 2, "its input and its weights differ in rank, or have no spatial axis")
+    kernel = tuple(map(int, w.shape[2:]))
     require(not kernel_shape or tuple(kernel_shape) == kernel, "kernel_shape does not match its weights")
     return kernel
 
 
-def _operands(x: Tensor, w: Tensor) -> tuple[Operand, Operand]:
+def _check_channels(x: Tensor, w: Tensor, bias: Tensor | None, groups: int, is_transposed: bool) -> None:
+    first, second = map(int, w.shape[:2])
+    channels, columns = (first, second * groups) if is_transposed else (second * groups, first)
+    fits = min(groups, columns) > 0 and first % groups == 0 and x.shape[1] == channels > 0
+    require(fits, "its channels do not match its weights")
+    require(not bias or bias.shape == (columns,), "its bias does not match its filters")
+
+
+def geometry(
+    x: Tensor, w: Tensor, bias: Tensor | None, *, kernel_shape: Sequence[int] = (), strides: Sequence[int] = (),
+    dilations: Sequence[int] = (), pads: Sequence[int] = (), auto_pad: str = "NOTSET", group: int = 1,
+) -> tuple[Window, int]:  # fmt: skip
+    """The window and the groups of a Conv."""
+    window = slide(x.shape[2:], _kernel(x, w, kernel_shape), strides, dilations, pads, auto_pad)
+    _check_channels(x, w, bias, group, is_transposed=False)
+    return window, group
+
+
+def _convolve(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
     left, right = Operand.of(x), Operand.of(w)
-    require(
-        left and right and left.codes.dtype in dtypes.BYTES,
-        "its operands do not reach it as 8-bit codes",
-        Cause.NOT_QUANTIZED,
-    )
-    assert left and right
-    return left, right
+    if left and right and left.codes.dtype in dtypes.BYTES and right.codes.dtype in gemm.WEIGHT_TYPES:
+        with contextlib.suppress(Declined):
+            return convolve_codes(b, left, right, bias, window, groups)
+    return convolve_floats(b, x, w, bias, window, groups)
 
 
-@op(
-    "Conv", check=_check_unit, quantized=True, attributes_of=convolve, rows_apart=True, work=Work.MULTIPLIES,
-    bound=_bound, as_codes={0, 1},
-)  # fmt: skip
+@op("Conv", check=_check, attributes_of=[geometry], rows_apart=True, work=Work.MULTIPLIES, bound=convolution_bound)
 def conv(b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
-    return convolve(b, *_operands(x, w), bias, **attributes)
+    return _convolve(b, x, w, bias, *geometry(x, w, bias, **attributes))
 
 
-@op(
-    "ConvTranspose", check=_check_unit, quantized=True, rows_apart=True, work=Work.MULTIPLIES, bound=_bound,
-    as_codes={0, 1},
-)  # fmt: skip
+@op("ConvTranspose", check=_check, rows_apart=True, work=Work.MULTIPLIES, bound=convolution_bound)
 def conv_transpose(
     b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, *, kernel_shape: Sequence[int] = (),
     strides: Sequence[int] = (), dilations: Sequence[int] = (), pads: Sequence[int] = (), auto_pad: str = "NOTSET",
     group: int = 1, output_padding: Sequence[int] = (), output_shape: Sequence[int] = (),
 ) -> Tensor:  # fmt: skip
-    left, right = _operands(x, w)
-    size, kernel, steps, spacing = (
-        in_two_dimensions(values, 1) for values in (x.shape[2:], _kernel(left, right, kernel_shape), strides, dilations)
-    )
-    require(product(size) > 0 and min(steps + spacing) > 0, "its input is empty, or an attribute is out of range")
-    wanted = in_two_dimensions(output_shape[2 - x.rank :], 1)
-    before, after = map(list, split_pads(pads if auto_pad == "NOTSET" else ()))
-    output = []
-    for axis, extra in enumerate(in_two_dimensions(output_padding, 0)):
-        full = (size[axis] - 1) * steps[axis] + (kernel[axis] - 1) * spacing[axis] + 1 + extra
-        if output_shape or auto_pad.startswith("SAME"):
-            total = full - (wanted[axis] if output_shape else size[axis] * steps[axis])
-            require(total >= 0 or not output_shape, "output_shape asks for more than the input covers")
-            total = max(total, 0)
-            before[axis] = (total + (auto_pad != "SAME_UPPER")) // 2
-            after[axis] = total - before[axis]
-        output.append(full - before[axis] - after[axis])
-        require(output[-1] > 0, "its padding leaves no output")
-    # The window steps over the spread input, one result at a time, and the padding moves it forward.
-    window = Window(kernel, (1, 1), spacing, tuple(-pad for pad in before), tuple(after), size, tuple(output))
-    return _convolve(b, left, right, bias, window, group, upsampling=steps)
+    kernel = _kernel(x, w, kernel_shape)
+    window = spread(x.shape[2:], kernel, strides, dilations, pads, auto_pad, output_padding, output_shape)
+    _check_channels(x, w, bias, group, is_transposed=True)
+    return _convolve(b, x, w, bias, window, group)
+
+
+def _fused_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    x, w = np.abs(sample.x), np.abs(sample.others[0].astype(np.float64))
+    return 8 + 2 * w[0].size ** 0.5, sample.result + 1 + x.max(initial=0) * w.reshape(len(w), -1).sum(1).max()
+
+
+_ACTIVATIONS = {
+    "Relu": (),
+    "Tanh": (),
+    "Sigmoid": (),
+    "LeakyRelu": ("alpha",),
+    "Clip": ("min", "max"),
+    "HardSigmoid": ("alpha", "beta"),
+}
+
+
+@op(
+    "FusedConv",
+    domains=CONTRIB,
+    check=_check,
+    attributes_of=[geometry],
+    rows_apart=True,
+    work=Work.MULTIPLIES,
+    bound=_fused_bound,
+)
+def fused_conv(
+    b: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, *,
+    activation: str = "", activation_params: Sequence[float] = (), **attributes: Any,
+) -> Tensor:  # fmt: skip
+    y = conv(b, x, w, bias, **attributes)
+    require(not residual or residual.shape == y.shape, "what it adds differs in shape from its result")
+    y = add(b, y, residual) if residual else y
+    if not activation:
+        return y
+    names = _ACTIVATIONS.get(activation)
+    require(names is not None and len(names) == len(activation_params), "its activation has no kernel")
+    return OPS["", activation].lower(b, y, **dict(zip(names or (), activation_params)))

@@ -80,7 +80,7 @@ class Depthwise(Spec[DepthwiseConfig]):
         return (DepthwiseConfig(pixels, threads) for pixels in (1, 2, 4) for threads in (64, 128))
 
     def workgroups(self, sizes: Numbers, config: DepthwiseConfig) -> int:
-        lines, runs = sizes["rows"] // sizes["out_width"], -(-sizes["out_width"] // config.pixels)
+        lines, runs = sizes["rows"] // sizes["out1"], -(-sizes["out1"] // config.pixels)
         return -(-lines * runs * self.quads // config.threads)
 
     def context(self, config: DepthwiseConfig) -> Context:

@@ -13,7 +13,7 @@ from ..compiler.builder import Builder
 from ..compiler.dims import Size, applied, ceil_div, multiple_of, product
 from ..compiler.layout import QUAD
 from ..compiler.shader import Shader
-from ..compiler.spec import Context, Numbers, Spec, Threads, fork
+from ..compiler.spec import Context, Numbers, PerThread, Spec, Threads, fork
 from ..compiler.target import Target
 from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
@@ -48,17 +48,11 @@ class _Scan:
 
 
 @dataclass(frozen=True)
-class _Ranges(_Scan, Spec[Threads]):
+class _Ranges(_Scan, PerThread):
     template = "dynamic_quantize_linear/range.wgsl.jinja"
 
     def define(self, shader: Shader) -> Context:
         return self.define_source(shader) | {"ranges": shader.bind(self.ranges, "vec2u", writable=True)}
-
-    def default(self, key: tuple, target: Target) -> Threads:
-        return Threads(_THREADS)
-
-    def candidates(self, key: tuple, target: Target) -> list[Threads]:
-        return [Threads(64), Threads(128)]
 
     def workgroups(self, sizes: Numbers, config: Threads) -> int:
         return sizes["parts"]
@@ -99,7 +93,7 @@ class _Quantize(_Scan, Spec[_Grid]):
         return min(config.most_workgroups, -(-sizes["count"] // config.threads))
 
 
-@op("DynamicQuantizeLinear", quantized=True, work=Work.QUANTIZES)
+@op("DynamicQuantizeLinear", types={FLOAT}, work=Work.QUANTIZES)
 def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     require(product(x.shape) > 0, "an empty tensor has no range")
     source = b.make_inlinable(x if x.shape else b.reshape(x, (1,)))

@@ -1,7 +1,7 @@
 """What convolutions and matrix products share: packed 8-bit weights, their spec, and the way back to real values."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -152,6 +152,13 @@ def pack_weights(
         buffer = Constant(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_word)
     zero_view = layout.constant(zeros) if zeros.any() else None
     return Weights(buffer, groups // joined, taps, depth * joined, scale, sums, zero_view)
+
+
+def in_phases(phases: list[Weights]) -> Weights:
+    """Those of a transposed convolution. Each phase has other sums, so the kernel takes them itself."""
+    first = phases[0]
+    buffer = Constant(first.buffer.nbytes * len(phases), lambda: np.stack([phase.buffer.read() for phase in phases]))
+    return replace(first, buffer=buffer, sums=np.zeros_like(first.sums))
 
 
 def _column_terms(

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
-from onnx_ir import DataType
 
 from .. import dtypes
 from ..compiler import layout
@@ -21,13 +19,10 @@ from ..compiler.shader import Shader
 from ..compiler.spec import Context
 from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, INT32
-from ..errors import Cause
-from ..graph.graph import Graph, attributes, input_at
 from . import bounds, gemm
 from .elementwise import add, multiply, real
 from .gemm import Operand, Weights
 from .movement import expand, transpose
-from .quantize import dequantize
 from .registry import CONTRIB, Work, op, require
 
 
@@ -166,9 +161,8 @@ def _product(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None
     if operands[0] and operands[1] and (result := integer_product(b, operands[0], operands[1], bias)):
         return result
     shape = _result_shape(left, right)
-    result = _by_expression(
-        b, b.make_inlinable(left, 1 + isinstance(left, Dequantized)), b.make_inlinable(right, 3), shape
-    )
+    left, right = b.make_inlinable(left, 1 + isinstance(left, Dequantized)), b.make_inlinable(right, 4)
+    result = _by_expression(b, left, right, shape)
     return add(b, result, bias) if bias else result
 
 
@@ -206,49 +200,17 @@ def general_matmul(
     return add(b, scaled, bias) if bias else scaled
 
 
-def _check_n_bits(graph: Graph, node: ir.Node) -> None:
-    require(attributes(node).get("bits", 4) in (2, 4, 8), "its weights do not have 2, 4 or 8 bits")
-    require(input_at(node, 4) is None, "its weights are reordered by g_idx")
-    require(
-        all(v is None or graph.is_constant(v) for v in node.inputs[1:4]),
-        "its weights are not constant",
-        Cause.NOT_CONSTANT,
-    )
-    zero = input_at(node, 3)
-    require(zero is None or zero.dtype == DataType.UINT8, "its zero points are floats")
+def _batch_first(b: Builder, x: Tensor, is_moved: int, is_transposed: int) -> Tensor:
+    order = [*range(1, x.rank - 1), 0, x.rank - 1] if is_moved else list(range(x.rank))
+    order[-2:] = order[-2:][:: -1 if is_transposed else 1]
+    return x if order == sorted(order) else transpose(b, x, perm=order)
 
 
-def unpack_last_axis(packed: np.ndarray, bits: int, length: int) -> np.ndarray:
-    """uint8 that holds several narrow values, as an array of those."""
-    dtype = DataType[f"UINT{bits}"]
-    values = dtypes.from_storage(np.ascontiguousarray(packed).reshape(-1), dtype, packed.size * 8 // bits)
-    return values.reshape(*packed.shape[:-1], -1)[..., :length]
-
-
-def _blocked_matrix(packed: Known, scales: Known, zeros: Known | None, K: int, N: int, bits: int) -> list[View]:
-    """The codes, scales and zero points of MatMulNBits, as DequantizeLinear takes them."""
-    dtype, blocks = DataType[f"UINT{bits}"], scales.size // N
-
-    def unpacked(rows: Known, length: int) -> View:
-        return layout.deferred(dtype, (length, N), lambda: unpack_last_axis(rows.read().reshape(N, -1), bits, length).T)
-
-    scale = layout.deferred(scales.dtype, (blocks, N), lambda: scales.read().reshape(N, blocks).T)
-    middle = layout.broadcast(layout.constant(np.array(1 << (bits - 1), dtype.numpy())), scale.shape)
-    return [unpacked(packed, K), scale, unpacked(zeros, blocks) if zeros else middle]
-
-
-@op(
-    "MatMulNBits", domains=CONTRIB, check=_check_n_bits, quantized=True, rows_apart=True,
-    work=Work.DEQUANTIZES | Work.MULTIPLIES, bound=bounds.summed_unseen,
-)  # fmt: skip
-def matmul_n_bits(
-    b: Builder, left: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, order: None = None,
-    bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+@op("FusedMatMul", domains=CONTRIB, rows_apart=True, work=Work.MULTIPLIES, bound=bounds.summed)
+def fused_matmul(
+    b: Builder, left: Tensor, right: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0,
+    transBatchA: int = 0, transBatchB: int = 0,
 ) -> Tensor:  # fmt: skip
-    require(min(K, N, block_size) > 0, "K, N or block_size is not positive")
-    blocks = ceil_div(K, block_size)
-    counts = [(packed, blocks * block_size * bits // 8), (scales, blocks), (zeros, ceil_div(blocks * bits, 8))]
-    require(all(not x or product(x.shape) == N * count for x, count in counts), "its weights do not match K and N")
-    require(not bias or bias.shape == (N,), "its bias does not match N")
-    codes, scale, zero = b.remember(_blocked_matrix, *map(b.known, (packed, scales, zeros)), K, N, bits)
-    return matmul(b, left, dequantize(b, codes, scale, zero, axis=0, block_size=block_size), bias)
+    require(not (transBatchA or transBatchB) or left.rank == right.rank > 2, "it transposes a batch that is not there")
+    result = matmul(b, _batch_first(b, left, transBatchA, transA), _batch_first(b, right, transBatchB, transB))
+    return result if alpha == 1 else multiply(b, result, real(alpha))

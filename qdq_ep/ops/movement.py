@@ -160,9 +160,13 @@ def split_op(
     return [window(b, x, axis, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
 
 
+def positions(shape: Shape, axis: int, start: Size = 0) -> View:
+    """`start` plus the index along one axis, to broadcast against `shape`."""
+    return layout.coordinate(tuple(size if other == axis else 1 for other, size in enumerate(shape)), axis, start)
+
+
 def _is_before(b: Builder, shape: Shape, axis: int, limit: Size) -> Tensor:
-    line = tuple(size if other == axis else 1 for other, size in enumerate(shape))
-    return compare("less", b, layout.coordinate(line, axis), layout.integer(limit))
+    return compare("less", b, positions(shape, axis), layout.integer(limit))
 
 
 @op("Concat", types=_WHOLE_BYTES, rows_apart=True)
@@ -211,6 +215,13 @@ def pick(b: Builder, x: Tensor, index: Tensor, axis: int) -> Tensor:
     return b.move(x, shape, movement)
 
 
+def checked_index(b: Builder, indices: Tensor, length: Size) -> Tensor:
+    """Counted from the start. One that is out of range sends the run to the CPU."""
+    require(length > 0, "it gathers from nothing")
+    index = b.make_inlinable(indices, 1)
+    return b.apply("elementwise.checked_index", INT32, index, layout.integer(length), checked=True)
+
+
 @op("Gather", types=MOVABLE, rows_apart=True, cpu_passes=4)
 def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = normalize_axis(axis, x.rank)
@@ -220,11 +231,7 @@ def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         require(-length <= index < length, "its index is out of range")
         line = window(b, x, axis, index + length if index < 0 else index, 1)
         return b.reshape(line, _with(x.shape, axis, *indices.shape))
-    require(length > 0, "it gathers from nothing")
-    checked = b.apply(
-        "elementwise.checked_index", INT32, b.make_inlinable(indices, 1), layout.integer(length), checked=True
-    )
-    return pick(b, x, checked, axis)
+    return pick(b, x, checked_index(b, indices, length), axis)
 
 
 def _padded_indices(mode: Any, length: int, before: int, after: int) -> list[np.ndarray]:

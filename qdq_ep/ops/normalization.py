@@ -1,6 +1,8 @@
 """BatchNormalization, and the normalizations that reduce each row."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,11 +16,13 @@ from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
 from ..errors import Cause
 from ..graph.graph import Graph, attributes
+from ..graph.passes.norms import WIDE_NORM, WIDE_SOFTMAX
+from ..graph.passes.steps import Step
 from . import bounds
 from .elementwise import add, call, divide, multiply, real, subtract
-from .quantize import narrow
-from .reduce import row_mean
-from .registry import normalize_axis, only_first_output, op, require
+from .movement import expand
+from .reduce import reduce, row_mean
+from .registry import Follow, normalize_axis, only_first_output, op, require
 
 
 def _check_inference(graph: Graph, node: ir.Node) -> None:
@@ -47,11 +51,11 @@ def _normalize(b: Builder, x: Tensor, parameters: tuple[Tensor, ...], shape: Sha
     else:
         scale, bias, mean, variance = (b.reshape(parameter, shape) for parameter in parameters)
         gain = b.apply("batch_normalization.normalization_gain", FLOAT, scale, variance, real(epsilon), exact=False)
-    return narrow(b, b.apply("batch_normalization.batch_normalize", FLOAT, x, mean, gain, bias, exact=False), x.dtype)
+    return b.apply("batch_normalization.batch_normalize", FLOAT, x, mean, gain, bias, exact=False)
 
 
 @op(
-    "BatchNormalization", types=dtypes.FLOATS, check=_check_inference, quantized=True, fuses=True, rows_apart=True,
+    "BatchNormalization", types=dtypes.FLOATS, check=_check_inference, fuses=True, rows_apart=True,
     bound=_statistics_bound,
 )  # fmt: skip
 def batch_normalization(
@@ -64,7 +68,7 @@ def batch_normalization(
 
 
 @op(
-    "BatchNormalization", domains=["com.ms.internal.nhwc"], types=dtypes.FLOATS, check=_check_inference, quantized=True,
+    "BatchNormalization", domains=["com.ms.internal.nhwc"], types=dtypes.FLOATS, check=_check_inference,
     fuses=True, rows_apart=True, bound=_statistics_bound,
 )  # fmt: skip
 def batch_normalization_channels_last(
@@ -104,25 +108,97 @@ for _name, _logarithm, _bound in (("Softmax", False, bounds.exponential), ("LogS
     op(_name, fuses=True, rows_apart=True, bound=_bound, cpu_passes=2)(functools.partial(_softmax, _logarithm))
 
 
-def _layer_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
-    x, given = sample.x, sample.attributes
-    axes = tuple(range(given.get("axis", -1) % x.ndim, x.ndim))
-    deviation = np.sqrt(x.var(axes, keepdims=True) + given.get("epsilon", 1e-5))
+def standardized_bound(
+    result: np.ndarray, x: np.ndarray, gain: np.ndarray, axes: tuple[int, ...], epsilon: float
+) -> tuple[float, np.ndarray]:
+    deviation = np.sqrt(x.var(axes, keepdims=True) + epsilon)
     reach = (np.abs(x) + np.abs(x).mean(axes, keepdims=True)) / deviation
     # onnxruntime may take the variance as E[x^2] - E[x]^2, which cancels as the mean grows.
     cancellation = 1 + (x.mean(axes, keepdims=True) / deviation) ** 2
-    return 16, sample.result + np.abs(sample.others[0]) * reach * cancellation
+    return 16, result + np.abs(gain) * reach * cancellation
+
+
+def _layer_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    x, given = sample.x, sample.attributes
+    axes = tuple(range(given.get("axis", -1) % x.ndim, x.ndim))
+    return standardized_bound(sample.result, x, sample.others[0], axes, given.get("epsilon", 1e-5))
+
+
+def _over_root_mean_square(b: Builder, x: Tensor, mean: Callable[[Tensor], Tensor], epsilon: float) -> Tensor:
+    return divide(b, x, call(b, "square_root", add(b, mean(multiply(b, x, x)), real(epsilon)), exact=False))
 
 
 @op("LayerNormalization", check=only_first_output, fuses=True, rows_apart=True, bound=_layer_bound, cpu_passes=2)
 def layer_normalization(
-    b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5,
-    stash_type: int = 1,
+    b: Builder, x: Tensor, scale: Tensor, bias: Tensor | None = None, is_centred: bool = True, *, axis: int = -1,
+    epsilon: float = 1e-5, stash_type: int = 1,
 ) -> Tensor:  # fmt: skip
     axis = normalize_axis(axis, x.rank)
-    rows = _as_rows(b, x, axis)
-    centred = subtract(b, rows, row_mean(b, rows, axis))
-    variance = row_mean(b, multiply(b, centred, centred), axis)
-    deviation = call(b, "square_root", add(b, variance, real(epsilon)), exact=False)
-    scaled = multiply(b, b.reshape(divide(b, centred, deviation), x.shape), scale)
+    rows, mean = _as_rows(b, x, axis), functools.partial(row_mean, b, axis=axis)
+    centred = subtract(b, rows, mean(rows)) if is_centred else rows
+    scaled = multiply(b, b.reshape(_over_root_mean_square(b, centred, mean, epsilon), x.shape), scale)
     return add(b, scaled, bias) if bias else scaled
+
+
+def root_mean_square_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    return 8 + 2 * sample.x.shape[-1] ** 0.5, sample.result
+
+
+@op(
+    "RMSNormalization", "SimplifiedLayerNormalization", check=only_first_output, attributes_of=[layer_normalization],
+    fuses=True, rows_apart=True, bound=root_mean_square_bound, cpu_passes=2,
+)  # fmt: skip
+def rms_normalization(b: Builder, x: Tensor, scale: Tensor, **attributes: Any) -> Tensor:
+    return layer_normalization(b, x, scale, None, False, **attributes)
+
+
+def _unrounded(b: Builder, x: Tensor, *, parts: Sequence[Step], follow: Follow) -> Tensor:
+    return follow(parts, {})
+
+
+for (_domain, _name), _bound in ((WIDE_NORM, root_mean_square_bound), (WIDE_SOFTMAX, _log_bound)):
+    op(_name, domains=[_domain], types=(), fuses=True, rows_apart=True, bound=_bound)(_unrounded)
+
+
+def _group_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
+    x, gain = sample.x, sample.others[0]
+    shape = len(x), int(sample.attributes.get("num_groups") or x.shape[1]), -1
+    gains = np.repeat(gain, x[0].size // gain.size).reshape(shape[1:])
+    epsilon = sample.attributes.get("epsilon", 1e-5)
+    roundings, terms = standardized_bound(sample.result.reshape(shape), x.reshape(shape), gains, (2,), epsilon)
+    return roundings + 2 * terms.shape[2] ** 0.5, terms.reshape(x.shape)
+
+
+@op("GroupNormalization", since=18, rows_apart=True, bound=_group_bound, cpu_passes=3)
+def group_normalization(
+    b: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    """Before opset 21 there is a scale and a bias for each group, not for each channel."""
+    require(x.rank > 1 and num_groups > 0 and x.shape[1] % num_groups == 0, "its channels do not fill its groups")
+    channels, x = x.shape[1], b.make_cheap(x)
+    count = num_groups if b.opset < 21 else channels
+    require(scale.shape == bias.shape == (count,), "its scale or bias does not match its channels")
+
+    def for_each_channel(values: Tensor) -> Tensor:
+        images, given = values.shape[:2]
+        repeated = expand(b, b.reshape(values, (images, given, 1)), (images, given, channels // given))
+        return b.reshape(repeated, (images, channels, *[1] * (x.rank - 2)))
+
+    def mean(values: Tensor) -> Tensor:
+        """By channel first, so that the kernel reads whole quads, and more threads have work."""
+        means = reduce("mean", b, values, range(2, x.rank)) if x.rank > 2 else values
+        if channels == num_groups:
+            return means
+        return for_each_channel(
+            reduce("mean", b, b.reshape(means, (x.shape[0], num_groups, channels // num_groups)), [2])
+        )
+
+    normal = _over_root_mean_square(b, subtract(b, x, b.make_cheap(mean(x))), lambda v: b.make_cheap(mean(v)), epsilon)
+    scale, bias = (for_each_channel(b.reshape(parameter, (1, count))) for parameter in (scale, bias))
+    return add(b, multiply(b, normal, scale), bias)
+
+
+@op("InstanceNormalization", rows_apart=True, bound=_group_bound, cpu_passes=3)
+def instance_normalization(b: Builder, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    require(x.rank > 2, "its input has no spatial axis")
+    return group_normalization(b, x, scale, bias, num_groups=int(x.shape[1]), epsilon=epsilon)

@@ -9,22 +9,21 @@ import onnx_ir as ir
 from .. import dtypes
 from ..compiler.address import Space
 from ..compiler.builder import Builder
-from ..compiler.dims import Size, ceil_div, product
+from ..compiler.dims import Size, ceil_div
 from ..compiler.layout import QUAD
 from ..compiler.shader import Shader
-from ..compiler.spec import Context, Numbers, Spec, Threads
-from ..compiler.target import Target
+from ..compiler.spec import Context, PerThread
 from ..compiler.tensor import Dequantized, Tensor
 from ..dtypes import FLOAT
 from ..graph.graph import Graph
 from . import bounds
 from .quantize import is_per_tensor
 from .registry import Aliasing, only_first_output, op, require
-from .window import Window, check_dimensions, result_shape, slide
+from .window import Window, by_axis, check_dimensions, result_shape, slide
 
 
 @dataclass(frozen=True)
-class Pool(Spec[Threads]):
+class Pool(PerThread):
     """A thread visits one window, for four channels."""
 
     kind: str
@@ -37,23 +36,14 @@ class Pool(Spec[Threads]):
     @property
     def sizes(self) -> dict[str, Size]:
         window, (images, channels, *_) = self.window, self.source.shape
-        height, width = map(sum, zip(window.before, window.input, window.after))
-        counts = {"rows": images * product(window.output), "quads": ceil_div(channels, QUAD)}
-        return counts | window.sizes | {"padded_height": height, "padded_width": width}
+        padded = tuple(map(sum, zip(window.before, window.input, window.after)))
+        counts = {"rows": images * window.positions, "quads": ceil_div(channels, QUAD)}
+        return counts | window.sizes | by_axis(padded=padded)
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.source, Space.along(self.source.shape, 1))
-        quad_type = "vec4f" if self.source.dtype == FLOAT else "vec4i"
+        quad_type = "vec4f" if dtypes.is_float(self.source.dtype) else "vec4i"
         return {"kind": self.kind, "type": quad_type, "count_padding": self.count_padding, **self.window.context}
-
-    def default(self, key: tuple, target: Target) -> Threads:
-        return Threads(256)
-
-    def candidates(self, key: tuple, target: Target) -> list[Threads]:
-        return [Threads(64), Threads(128)]
-
-    def workgroups(self, sizes: Numbers, config: Threads) -> int:
-        return -(-sizes["rows"] * sizes["quads"] // config.threads)
 
 
 def _check(graph: Graph, node: ir.Node) -> None:
@@ -70,10 +60,12 @@ def _pool(b: Builder, kind: str, x: Tensor, window: Window, count_padding: bool 
     )
     require(not any(steps_over), "its dilated window can lie wholly in the padding")
     spec = Pool(kind, b.make_inlinable(x), window, count_padding)
-    return b.anchor(x.dtype, result_shape(x, x.shape[1], window), 1, spec, exact=kind == "max")
+    return b.anchor(
+        x.dtype if kind == "max" else FLOAT, result_shape(x, x.shape[1], window), 1, spec, exact=kind == "max"
+    )
 
 
-@op("MaxPool", types=dtypes.BYTES | {FLOAT}, check=_check, rows_apart=True, aliasing=Aliasing.SELECTS)
+@op("MaxPool", types=dtypes.BYTES | dtypes.REALS, check=_check, rows_apart=True, aliasing=Aliasing.SELECTS)
 def max_pool(
     b: Builder, x: Tensor, *, kernel_shape: Sequence[int], strides: Sequence[int] = (), dilations: Sequence[int] = (),
     pads: Sequence[int] = (), auto_pad: str = "NOTSET", ceil_mode: int = 0, storage_order: int = 0,

@@ -14,9 +14,10 @@ from ..errors import Cause
 from ..graph.graph import Graph, input_at
 from ..graph.passes.tables import WHOLE_UNITS
 from . import bounds, elementwise, movement
-from .conv import check_weights, convolve
+from .conv import geometry
 from .dynamic_quantize import dynamic_quantize
 from .gemm import Operand
+from .integer_conv import convolve_codes
 from .matmul import as_matrices, integer_product, without_added_axes
 from .normalization import softmax_along
 from .pool import average_pool
@@ -27,11 +28,13 @@ from .window import check_dimensions
 
 
 def _weights_at(*indices: int) -> Check:
-    return lambda graph, node: check_weights(graph, node, [input_at(node, index) for index in indices])
+    def check(graph: Graph, node: ir.Node) -> None:
+        values = [input_at(node, index) for index in indices]
+        check_dimensions(node, values[0])
+        is_fixed = all(value is None or graph.is_constant(value) or value.is_graph_input() for value in values)
+        require(is_fixed, "its weights are computed by the graph, so they cannot be packed ahead", Cause.NOT_CONSTANT)
 
-
-def _wide(b: Builder, scale: Tensor) -> Tensor:
-    return elementwise.cast(b, scale, to=FLOAT)
+    return check
 
 
 def _convolution_operands(b: Builder, x: Operand, w: Operand) -> tuple[Operand, Operand]:
@@ -47,7 +50,7 @@ def _convolution_operands(b: Builder, x: Operand, w: Operand) -> tuple[Operand, 
 
 
 @op(
-    "QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), quantized=True, attributes_of=convolve, rows_apart=True,
+    "QLinearConv", types=BYTES, check=_weights_at(3, 4, 5), attributes_of=[geometry], rows_apart=True,
     work=Work.QUANTIZES | Work.MULTIPLIES, bound=bounds.rounded, result_scale=6,
 )  # fmt: skip
 def qlinear_conv(
@@ -55,18 +58,18 @@ def qlinear_conv(
     zero: Tensor, bias: Tensor | None = None, **attributes: Any,
 ) -> Tensor:  # fmt: skip
     operands = _convolution_operands(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero))
-    return quantize(b, convolve(b, *operands, bias, **attributes), scale, zero)
+    return quantize(b, convolve_codes(b, *operands, bias, *geometry(x, w, bias, **attributes)), scale, zero)
 
 
 @op(
-    "ConvInteger", types=BYTES, check=_weights_at(1, 3), quantized=True, attributes_of=convolve, rows_apart=True,
+    "ConvInteger", types=BYTES, check=_weights_at(1, 3), attributes_of=[geometry], rows_apart=True,
     work=Work.MULTIPLIES,
 )  # fmt: skip
 def conv_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **attributes: Any
 ) -> Tensor:
     operands = _convolution_operands(b, Operand(x, None, x_zero), Operand(w, None, w_zero))
-    return convolve(b, *operands, None, **attributes)
+    return convolve_codes(b, *operands, None, *geometry(x, w, None, **attributes))
 
 
 def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = None) -> Tensor:
@@ -89,7 +92,7 @@ def _product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = No
     return without_added_axes(b, result, left.codes, right.codes)
 
 
-@op("MatMulInteger", types=BYTES, quantized=True, rows_apart=True, work=Work.MULTIPLIES)
+@op("MatMulInteger", types=BYTES, rows_apart=True, work=Work.MULTIPLIES)
 def matmul_integer(
     b: Builder, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
@@ -103,7 +106,6 @@ def _is_scalar(scale: Tensor) -> bool:
 def _scaled_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
     """onnxruntime applies a scale of any but the usual shapes to the finished result, bias and all."""
     assert left.scale and right.scale
-    require(left.scale.dtype == FLOAT, "its scales are not float32", Cause.TYPE)
     ranks = left.codes.rank, right.codes.rank
     require(max(left.scale.rank, right.scale.rank) <= max(1, min(ranks)), "its scales have more axes than its operands")
     require(not bias or (_is_scalar(left.scale) and right.scale.rank <= 1), "onnxruntime would scale its bias too")
@@ -112,7 +114,7 @@ def _scaled_product(b: Builder, left: Operand, right: Operand, bias: Tensor | No
 
 
 @op(
-    "MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, quantized=True, rows_apart=True,
+    "MatMulIntegerToFloat", domains=CONTRIB, types=BYTES, rows_apart=True,
     work=Work.DEQUANTIZES | Work.MULTIPLIES, bound=bounds.summed_unseen,
 )  # fmt: skip
 def matmul_integer_to_float(
@@ -130,7 +132,7 @@ def matmul_integer_to_float(
 
 
 @op(
-    "DynamicQuantizeMatMul", domains=CONTRIB, quantized=True, work=Work.QUANTIZES | Work.MULTIPLIES,
+    "DynamicQuantizeMatMul", domains=CONTRIB, types={FLOAT}, work=Work.QUANTIZES | Work.MULTIPLIES,
     bound=bounds.summed_unseen,
 )  # fmt: skip
 def dynamic_quantize_matmul(
@@ -140,14 +142,14 @@ def dynamic_quantize_matmul(
 
 
 @op(
-    "QLinearMatMul", types=BYTES, quantized=True, rows_apart=True, work=Work.QUANTIZES | Work.MULTIPLIES,
+    "QLinearMatMul", types=BYTES, rows_apart=True, work=Work.QUANTIZES | Work.MULTIPLIES,
     bound=bounds.rounded, result_scale=6,
 )  # fmt: skip
 def qlinear_matmul(
     b: Builder, x: Tensor, x_scale: Tensor, x_zero: Tensor, w: Tensor, w_scale: Tensor, w_zero: Tensor, scale: Tensor,
     zero: Tensor,
 ) -> Tensor:  # fmt: skip
-    result = _product(b, Operand(x, _wide(b, x_scale), x_zero), Operand(w, _wide(b, w_scale), w_zero))
+    result = _product(b, Operand(x, x_scale, x_zero), Operand(w, w_scale, w_zero))
     return quantize(b, result, scale, zero, axis=-2, precision=FLOAT)
 
 
@@ -156,7 +158,7 @@ def _check_gemm(graph: Graph, node: ir.Node) -> None:
 
 
 @op(
-    "QGemm", domains=CONTRIB, types=BYTES, check=_check_gemm, quantized=True, rows_apart=True,
+    "QGemm", domains=CONTRIB, types=BYTES, check=_check_gemm, rows_apart=True,
     work=Work.QUANTIZES | Work.MULTIPLIES, bound=bounds.summed_unseen, result_scale=7,
 )  # fmt: skip
 def qgemm(
@@ -211,9 +213,8 @@ for _name, _lower, _operands in _UNITS:
         domains=CONTRIB,
         types=BYTES,
         check=_check_pool if _lower is average_pool else None,
-        quantized=True,
         fuses="Pool" not in _name,
-        attributes_of=_lower,
+        attributes_of=[_lower],
         rows_apart=True,
         work=Work.QUANTIZES,
         bound=None if _name in WHOLE_UNITS else bounds.rounded,
@@ -222,7 +223,7 @@ for _name, _lower, _operands in _UNITS:
 
 
 @op(
-    "QLinearConcat", domains=CONTRIB, types={FLOAT}, quantized=True, rows_apart=True, work=Work.QUANTIZES,
+    "QLinearConcat", domains=CONTRIB, types={FLOAT}, rows_apart=True, work=Work.QUANTIZES,
     result_scale=0,
 )  # fmt: skip
 def qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tensor, axis: int) -> Tensor:
@@ -231,21 +232,9 @@ def qlinear_concat(b: Builder, scale: Tensor, zero: Tensor, *inputs: Tensor, axi
 
 
 @op(
-    "QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, quantized=True, fuses=True, rows_apart=True,
+    "QLinearWhere", domains=CONTRIB, types={dtypes.BOOL}, fuses=True, rows_apart=True,
     work=Work.QUANTIZES, bound=bounds.rounded,
 )  # fmt: skip
 def qlinear_where(b: Builder, condition: Tensor, *inputs: Tensor) -> Tensor:
     chosen = elementwise.where(b, condition, dequantize(b, *inputs[:3]), dequantize(b, *inputs[3:6]))
     return quantize(b, chosen, *inputs[6:])
-
-
-@op(
-    "GatherBlockQuantized", domains=CONTRIB, types={ir.DataType.INT4, ir.DataType.UINT4}, quantized=True,
-    rows_apart=True, work=Work.DEQUANTIZES, cpu_passes=4,
-)  # fmt: skip
-def gather_block_quantized(
-    b: Builder, codes: Tensor, indices: Tensor, scale: Tensor, zero: Tensor | None = None, *, gather_axis: int = 0,
-    quantize_axis: int = 1, block_size: int = 128, bits: int = 4,
-) -> Tensor:  # fmt: skip
-    table = dequantize(b, codes, scale, zero, axis=quantize_axis, block_size=block_size)
-    return movement.gather(b, table, indices, axis=gather_axis)

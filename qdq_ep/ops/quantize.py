@@ -29,7 +29,7 @@ def narrow(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
     return x if dtype == FLOAT else b.apply("lib.narrow", dtype, x, literals=(dtype.name,))
 
 
-def _spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
+def spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) -> Tensor:
     """A scale or zero point, arranged to broadcast against its tensor."""
     if product(parameter.shape) == 1:
         return b.reshape(parameter, ())
@@ -46,7 +46,7 @@ def _spread(b: Builder, parameter: Tensor, shape: Shape, axis: int, block: int) 
 
 
 def _side_by_side(scales: Known, zeros: Known) -> list[View]:
-    return layout.constants(np.ascontiguousarray(scales.read()), zeros.read().astype(np.int32))
+    return layout.constants(scales.read().astype(np.float32), zeros.read().astype(np.int32))
 
 
 def _in_one_buffer(b: Builder, scale: Tensor, zero: Tensor) -> Sequence[Tensor]:
@@ -60,9 +60,9 @@ def _in_one_buffer(b: Builder, scale: Tensor, zero: Tensor) -> Sequence[Tensor]:
 def _parameters(b: Builder, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> list[Tensor]:
     require(block >= 0, "block_size is negative")
     require(not zero or product(zero.shape) == product(scale.shape), "the scale and the zero point differ in shape")
-    if zero and scale.rank == 1 and scale.dtype == FLOAT and zero.dtype not in dtypes.MINIFLOATS:
+    if zero and scale.rank == 1 and zero.dtype not in dtypes.MINIFLOATS:
         scale, zero = _in_one_buffer(b, scale, zero)
-    return [_spread(b, parameter, x.shape, axis, block) for parameter in (scale, zero) if parameter]
+    return [spread(b, parameter, x.shape, axis, block) for parameter in (scale, zero) if parameter]
 
 
 def _extremes(scale: Known) -> tuple[float, float]:
@@ -96,7 +96,7 @@ def _check_dequantize(graph: Graph, node: ir.Node) -> None:
 
 
 @op(
-    "DequantizeLinear", domains=ONNX + CONTRIB, types=_CODES | {INT32}, check=_check_dequantize, quantized=True,
+    "DequantizeLinear", domains=ONNX + CONTRIB, types=_CODES | {INT32}, check=_check_dequantize,
     fuses=True, rows_apart=True, work=Work.DEQUANTIZES,
 )  # fmt: skip
 def dequantize(
@@ -110,31 +110,40 @@ def dequantize(
     function = "dequantize_linear.dequantize"
     if x.dtype in dtypes.MINIFLOATS:
         function, literals = function + "_minifloat", [*literals, x.dtype.name]
+    if dtype != FLOAT:
+        function, literals = function + "_narrow", [*literals, dtype.name]
     parameters = _parameters(b, x, scale, zero, axis, block_size)
     how: dict[str, Any] = {"kind": Dequantized, "literals": tuple(literals), "may_be_subnormal": any_scale}
-    return narrow(b, b.apply(function, FLOAT, x, *parameters, **how), dtype)
+    return b.apply(function, dtype, x, *parameters, **how)
 
 
 def _is_exact(x: Tensor) -> bool:
-    """Whether it has the oracle's very bits, given the oracle's codes and stored tensors."""
+    """Whether it has the oracle's very bits, given the oracle's codes, 16-bit floats and stored tensors."""
     x = x.current
     if isinstance(x, View | Dequantized) or (isinstance(x, Anchor) and x.exact) or isinstance(x, Joined):
         return True
     if isinstance(x, RowReduction):
         return x.kind == "max"
-    return isinstance(x, Apply) and x.exact and all(map(_is_exact, x.arguments))
+    return isinstance(x, Apply) and (x.function == "lib.narrow" or (x.exact and all(map(_is_exact, x.arguments))))
+
+
+def ends_a_stage(values: DataType | None, codes: DataType | None) -> bool:
+    """Whether the roundings before a Q are far below its step. Else it must be exact, and is judged alone."""
+    return values == FLOAT and codes is not None and codes.bitwidth <= 8
 
 
 def _undoes(b: Builder, x: Tensor, dtype: DataType, scale: Tensor, zero: Tensor | None) -> bool:
     """Whether quantizing gives back the very codes that x was dequantized from."""
     if not isinstance(x, Dequantized) or x.codes.dtype != dtype or may_be_subnormal(x) or not is_per_tensor(x):
         return False
+    if x.dtype != FLOAT:  # rounding may have moved it by a step
+        return False
     zeros = [0 if tensor is None else b.scalar(tensor) for tensor in (x.zero, zero)]
     return all(old is not None and old == new for old, new in [(b.scalar(x.scale), b.scalar(scale)), zeros])
 
 
 @op(
-    "QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, quantized=True, fuses=True,
+    "QuantizeLinear", domains=ONNX + CONTRIB, types=dtypes.FLOATS | {INT32}, fuses=True,
     rows_apart=True, work=Work.QUANTIZES,
 )  # fmt: skip
 def quantize(
@@ -171,7 +180,7 @@ def quantize(
     literals = ["vec4i()"] * (zero is None) + [f"{limit}.0" for limit in dtypes.integer_range(dtype)]
     if division != FLOAT:
         function, literals = function + "_narrow", [*literals, division.name]
-    elif not exact and _are_tame(magnitudes) and (known := b.known(parameters[0])):
+    elif not exact and ends_a_stage(x.dtype, dtype) and _are_tame(magnitudes) and (known := b.known(parameters[0])):
         function += "_by_reciprocal"
         parameters[0] = layout.constant(1 / known.read().astype(np.float32))
     return b.apply(function, dtype, x, *parameters, literals=tuple(literals))

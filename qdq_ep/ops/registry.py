@@ -1,7 +1,10 @@
-"""An op is a function from a builder and its inputs to its outputs, with a record of all else that is known of it."""
+"""An op is a function from a builder and its inputs to its outputs, with a record of all else that is known of it.
+
+It computes floats in float32, whatever their type. The tracer rounds each result to the type of the node's output.
+"""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
 from typing import Any, TypeVar
@@ -11,14 +14,18 @@ import onnx_ir as ir
 from .. import dtypes
 from ..compiler.dims import Size, hint
 from ..compiler.target import Assumption
+from ..compiler.tensor import Tensor
 from ..errors import Cause, Declined
 from ..graph.graph import Graph
+from ..graph.passes.steps import Step
 from .bounds import Bound
 
 ONNX = ("",)
 CONTRIB = ("com.microsoft",)
-IMPLIED = frozenset({"result_count", "result_type"})  # keywords that the tracer supplies
+IMPLIED = frozenset({"result_count", "result_type", "follow"})  # keywords that the tracer supplies
 
+# Lowers some steps, with other tensors in place of some values, and gives the result of the last, not yet rounded.
+Follow = Callable[[Sequence[Step], Mapping[ir.Value | None, Tensor]], Tensor]
 Check = Callable[[Graph, ir.Node], None]
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,12 +61,10 @@ class Op:
     keywords: frozenset[str]  # its attributes
     required: frozenset[str]  # those that have no default
     since: int  # the first opset that it handles
-    types: Collection[ir.DataType] = (dtypes.FLOAT,)  # of its first input
+    types: Collection[ir.DataType] = dtypes.REALS  # of its first input
     check: Check | None = None  # raises Declined for what can be refused before shapes are known
     known: Collection[int] = ()  # inputs that it takes as arrays on the host, while planning
     sizing: Collection[int] = ()  # those of them that only state its result's shape, and so may hold the batch size
-    as_codes: Collection[int] = ()  # inputs that must reach it as codes, from a DequantizeLinear on the GPU
-    quantized: bool = False  # whether it earns an island; other ops are claimed only as glue
     fuses: bool = False  # whether it can be inlined in the kernel that computes its inputs
     # Whether elements meet only along the axes that it drops or entangles. A batch is cut only if every op says so.
     rows_apart: bool = False
@@ -80,15 +85,18 @@ OPS: dict[tuple[str, str], Op] = {}
 
 
 def op(
-    *names: str, domains: Collection[str] = ONNX, since: int = 7, attributes_of: Callable[..., Any] | None = None,
+    *names: str, domains: Collection[str] = ONNX, since: int = 7, attributes_of: Sequence[Callable[..., Any]] = (),
     **record: Any,
 ) -> Callable[[F], F]:  # fmt: skip
-    """`record` has fields of `Op`. `attributes_of` is a function to which the lowering hands on its keywords."""
+    """`record` has fields of `Op`. `attributes_of` are the functions to which the lowering hands on its keywords."""
 
     def register(lower: F) -> F:
-        parameters = [p for f in (lower, attributes_of or lower) for p in inspect.signature(f).parameters.values()]
-        keywords = frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
-        required = frozenset(p.name for p in parameters if p.name in keywords - IMPLIED and p.default is p.empty)
+        functions: list[Callable[..., Any]] = [lower, *attributes_of]
+        parameters = [
+            p for f in functions for p in inspect.signature(f).parameters.values() if p.kind == p.KEYWORD_ONLY
+        ]
+        keywords = frozenset(p.name for p in parameters)
+        required = frozenset(p.name for p in parameters if p.name not in IMPLIED and p.default is p.empty)
         for domain in domains:
             for name in names:
                 OPS[domain, name] = Op(lower, keywords, required, 0 if domain else since, **record)
@@ -128,6 +136,15 @@ def normalize_axis(axis: Size, rank: int) -> int:
     return int(axis) % rank
 
 
-def only_first_output(graph: Graph, node: ir.Node) -> None:
-    is_read = any(graph.users.get(value) or value.is_graph_output() for value in node.outputs[1:])
-    require(not is_read, f"only the first output of {node.op_type} has a kernel")
+def never_read(*places: int) -> Check:
+    """For the outputs of an op that have no kernel."""
+
+    def check(graph: Graph, node: ir.Node) -> None:
+        for place, value in enumerate(node.outputs):
+            is_read = place in places and (graph.users.get(value) or value.is_graph_output())
+            require(not is_read, f"output {place} of {node.op_type} has no kernel")
+
+    return check
+
+
+only_first_output = never_read(1, 2)

@@ -66,13 +66,13 @@ def _check(graph: Graph, node: ir.Node) -> None:
     given = attributes(node)
     mode, transformation = given.get("mode", "nearest"), given.get("coordinate_transformation_mode", "half_pixel")
     require(mode in ("nearest", "linear") and not given.get("antialias"), "only nearest and plain linear have kernels")
-    require(mode == "nearest" or node.outputs[0].dtype == FLOAT, "linear interpolation of integers has no kernel")
+    require(mode == "nearest" or node.outputs[0].dtype in dtypes.REALS, "interpolation of integers has no kernel")
     require(transformation in _COORDINATES, f"coordinate mode {transformation} has no kernel")
     require(given.get("keep_aspect_ratio_policy", "stretch") == "stretch", "keeping the aspect ratio has no kernel")
 
 
 @op(
-    "Resize", types=dtypes.BYTES | {FLOAT}, check=_check, known={1, 2, 3}, since=11, rows_apart=True, sizing={3},
+    "Resize", types=dtypes.BYTES | dtypes.REALS, check=_check, known={1, 2, 3}, since=11, rows_apart=True, sizing={3},
     bound=bounds.summed, exact_if=_is_nearest, cpu_passes=4,
 )  # fmt: skip
 def resize(

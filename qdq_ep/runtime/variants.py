@@ -8,7 +8,7 @@ from ..graph.graph import Graph, overridable
 from ..graph.load import Loaded
 from ..graph.tensors import drop_tensors
 from ..lowering.branches import Branches
-from ..lowering.claims import is_quantized
+from ..ops.registry import record_of
 from .engine import Engine
 from .feeds import Checked
 from .recent import Recent
@@ -26,7 +26,7 @@ class _Variant:
         self._lock = threading.Lock()
         self._inlined: dict[Graph, Engine] = {branches.graph: self.whole}
         self._recent = Recent[Engine]()
-        has_work = self.whole.device and any(map(is_quantized, branches.graph.model.graph.all_nodes()))
+        has_work = self.whole.device and any(map(record_of, branches.graph.model.graph.all_nodes()))
         self._chooses = bool(has_work and branches.can_choose)
         if not self._chooses or branches.graph.has_doubtful_nodes:
             self.whole.open_cpu_islands()

@@ -86,7 +86,7 @@ class RandomGraph:
         return self.net.op(op_type, x), channels, size
 
     def step_without_kernel(self, x, channels, size):
-        return self.net.op("LRN", x, size=3) if self.choose(True, False) else self.net.op("Sin", x), channels, size
+        return self.net.op("LRN", x, size=3) if self.choose(True, False) else self.net.op("Hardmax", x), channels, size
 
     def step_batch_normalization(self, x, channels, size):
         parameters = [self.net.normal(channels) for _ in range(3)] + [abs(self.net.normal(channels)) + f32(0.5)]

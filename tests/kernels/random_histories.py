@@ -177,7 +177,7 @@ class RandomHistory(RandomGraph):
         return self.net.op("Sub", x, gate), channels, size
 
     def step_tap_before_a_transpose(self, x, channels, size):
-        self.tapped.append(y := self.net.op(self.choose("Sin", "Relu"), x))
+        self.tapped.append(y := self.net.op(self.choose("Hardmax", "Relu"), x))
         return self.quantized(self.net.op("Transpose", y, perm=[0, 1, 3, 2])), channels, self.new_size()
 
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
-from support import assert_identical, assert_on_gpu, check_exact
+from support import assert_identical, assert_on_gpu, check, check_exact
 
 import qdq_ep
 from qdq_ep.tools.compare.verdict import distance, verify
@@ -95,3 +95,38 @@ def test_fault_of_another_runtime(shared, name, placement):
         assert verify(session.engine_for(feed), feed).passed
         on_cpu = {record.op_type for record in session.explain() if record.provider == "cpu"}
         assert on_cpu <= (set() if placement == "all" else {"Add", "Sub", "Mul", "Conv", "Gemm", "MatMul", "Relu"})
+
+
+REPORTS = {
+    "nbits_float16_partial_sums": 2e-3, "nbits_float_zero_point": 1e-5,
+    "gather_block_uint8_odd_blocks": 0, "merged_decoder_if": 1e-5, "clip_between_q_and_dq": 0,
+    "conv_transpose_input_axis": 1, "uint16_conv_relu": 1, "matmul_integer_row_zero_points": 0,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "tolerance"), REPORTS.items())
+def test_public_report(shared, name, tolerance):
+    """A whole tolerance counts steps. Another is relative to the largest result."""
+    session = qdq_ep.InferenceSession(shared / "reports" / name / "model.onnx", placement="all")
+    data_sets = sorted((shared / "reports" / name).glob("test_data_set_*"))
+    assert data_sets
+    for folder in data_sets:
+        feed, expected = read_tensors(folder, "input"), read_tensors(folder, "output")
+        for ours, wanted in zip(session.run(list(expected), feed), expected.values()):
+            if isinstance(tolerance, int):
+                assert ours.shape == wanted.shape and distance(ours, wanted).max(initial=0) <= tolerance
+            else:
+                np.testing.assert_allclose(ours, wanted, rtol=0, atol=tolerance * float(np.abs(wanted).max()))
+        assert qdq_ep.compare(session, folder).passed
+        assert_on_gpu(session)
+
+
+def test_report_on_g_idx(shared):
+    """Its stored output is onnxruntime's, which ignores the zero points. So only the model without them gives it."""
+    folder = shared / "reports" / "nbits_g_idx"
+    feed, expected = (read_tensors(folder / "test_data_set_0", kind) for kind in ("input", "output"))
+    model = onnx.load(folder / "model.onnx")
+    check(model.SerializeToString(), feed)
+    model.graph.node[0].input[3] = ""
+    (ours,) = check(model.SerializeToString(), feed).run(None, feed)
+    np.testing.assert_allclose(ours, expected["y"], rtol=0, atol=1e-5 * np.abs(expected["y"]).max())

@@ -135,13 +135,13 @@ def test_weights_that_are_inputs_follow_the_feed():
     check_exact(model, net.feed, net.feed | {w: net.codes((4, 4, 1, 1))}, net.feed)
 
 
-def test_a_sum_that_could_overflow_is_declined():
+def test_a_sum_that_could_overflow_is_taken_in_float():
     net = Net()
     x = net.dq(net.input(np.full((1, 8000, 3, 3), 255, np.uint8)), 1, np.uint8(0))
     model = net.model(net.op("Conv", x, net.dq(np.full((2, 8000, 3, 3), 127, np.int8), 1, np.int8(0))))
-    session = qdq_ep.InferenceSession(model, placement="all")
-    np.testing.assert_allclose(session.run(None, net.feed)[0], oracle(model, net.feed)[0], rtol=1e-4)
-    assert "overflow int32" in session.explain()[-1].reason
+    session = check(model, net.feed)
+    assert "conv.float" in kernels(session)
+    np.testing.assert_allclose(session.run(None, net.feed)[0], 255 * 127 * 72000, rtol=1e-4)
 
 
 def test_a_batch_past_the_binding_limit_runs_in_pieces(small_bindings):

@@ -7,6 +7,7 @@ from support import Net, assert_identical, check, check_exact, f32, is_one_table
 
 import qdq_ep
 from qdq_ep.graph.passes.tables import POINTWISE
+from qdq_ep.ops.registry import OPS
 
 BINARY = ("Add", "Sub", "Mul")
 
@@ -70,13 +71,13 @@ def test_silu_with_a_quantized_sigmoid_is_one_table():
     assert is_one_table(check_exact(net.model(y), net.feed))
 
 
-def test_a_table_cannot_pass_through_a_node_on_the_cpu():
-    net = Net()
+def test_a_table_cannot_pass_through_a_node_on_the_cpu(net, monkeypatch):
+    monkeypatch.delitem(OPS, ("", "Sin"))
     shared = net.op("Sin", net.activations(3, 30))
     model = net.model(shared, net.q(net.op("Cos", shared)))
     session = qdq_ep.InferenceSession(model, placement="all")
     assert_identical(session.run(None, net.feed)[1], oracle(model, net.feed)[1])
-    assert [record.provider for record in session.explain()] == ["wgpu", "cpu", "cpu", "wgpu"]
+    assert [record.provider for record in session.explain()] == ["wgpu", "cpu", "wgpu", "wgpu"]
 
 
 FLOAT_OPS = """Relu Neg Abs Floor Ceil Round Sqrt Reciprocal Exp Log Sigmoid Tanh Erf HardSwish HardSigmoid LeakyRelu

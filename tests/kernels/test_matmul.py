@@ -154,4 +154,4 @@ def test_attention():
     mixed = net.op("Transpose", net.op("MatMul", net.op("Softmax", scores), value), perm=[0, 2, 1, 3])
     y = net.op("Reshape", mixed, net.op("Concat", net.op("Shape", mask), [24], axis=0))
     shorter = {name: array[:1, :6] for name, array in net.feed.items()}
-    assert len(kernels(check(net.model(y), net.feed, shorter))) == 6
+    assert len(kernels(check(net.model(y), net.feed, shorter))) == 4

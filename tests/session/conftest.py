@@ -1,5 +1,5 @@
 import pytest
-from support import Net, assert_identical
+from support import assert_identical
 
 from qdq_ep import InferenceSession
 from qdq_ep.cpu.island import CpuIsland
@@ -10,11 +10,6 @@ from qdq_ep.graph.graph import Graph
 @pytest.fixture
 def device():
     return open_device(find_adapter())
-
-
-@pytest.fixture
-def net():
-    return Net()
 
 
 @pytest.fixture

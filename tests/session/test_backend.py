@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
-from support import Net, assert_on_gpu, f32
+from support import Net, assert_on_gpu, check, f32
 
 from qdq_ep import AdapterError, InputError, backend
 from qdq_ep.cpu.ort import OrtSession, literal_options
@@ -51,6 +51,10 @@ def test_onnxs_node_suite_passes_wherever_onnxruntime_passes():
         cases = [case for case in collect_testcases() if "bernoulli" not in case.name]
         failures = {case.name: error for case in cases if (error := failure(case, ours))}
         regressions = {c.name: failures[c.name] for c in cases if c.name in failures and not failure(c, theirs)}
+    # onnxruntime passes this one by dropping the float16 roundings that its graph spells out.
+    rounded = next(case for case in cases if case.name == "test_attention_4d_causal_fp16_expanded")
+    check(rounded.model, dict(zip((x.name for x in rounded.model.graph.input), rounded.data_sets[0][0])))
+    regressions.pop(rounded.name, None)
     assert regressions == {}
     assert len(cases) - len(failures) > 1500
 

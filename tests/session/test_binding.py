@@ -85,7 +85,7 @@ def test_onnxruntimes_own_values_are_taken_too(session, net, assert_right):
 
 def test_run_takes_a_value_on_the_gpu_and_gives_arrays(net):
     x = net.input(net.normal(4), name="x")
-    model = net.model(x, net.q(x), net.op("CumSum", x, np.int64(0)))
+    model = net.model(x, net.q(x), net.op("LpNormalization", x, axis=0))
     outputs = InferenceSession(model, placement="all").run(None, {x: OrtValue.ortvalue_from_numpy(net.feed[x], "wgpu")})
     for ours, expected in zip(outputs, oracle(model, net.feed), strict=True):
         assert type(ours) is np.ndarray

@@ -242,7 +242,7 @@ def between_gpu_islands(net, op_type, *inputs, **attributes):
 
 def test_an_island_that_takes_long_gets_a_pool_whatever_its_sizes():
     net = Net()
-    session = between_gpu_islands(net, "Conv", net.normal(4, 3, 31, 31), pads=[15] * 4)
+    session = between_gpu_islands(net, "LpPool", kernel_shape=[31, 31], pads=[15] * 4)
     for _ in range(2):
         assert [island.threaded for island in session.engine.cpu_islands.opened] == [False]
         session.run(None, {"x": net.normal(1, 3, 100, 100)})
@@ -267,9 +267,9 @@ def test_small_islands_start_no_threads_and_heavy_ones_keep_a_pool(options, monk
     net = Net()
     x = net.input(net.normal(2, 4), ["n", 4], "x")
     for _ in range(30):
-        x = net.op("CumSum", net.qdq(x), np.int64(1))
+        x = net.op("LpNormalization", net.qdq(x), axis=1)
     wide = net.op("Tile", net.qdq(x), [1, 64])
-    model = net.model(net.op("Sin", net.qdq(net.op("Einsum", wide, net.normal(256, 256), equation="ab,bc->ac"))))
+    model = net.model(net.op("Hardmax", net.qdq(net.op("Einsum", wide, net.normal(256, 256), equation="ab,bc->ac"))))
     qdq_ep.InferenceSession(net.model(x), placement="all").run(None, net.feed)  # the device's own threads
     before = count_threads()
     session = qdq_ep.InferenceSession(model, options, placement="all")
@@ -281,7 +281,7 @@ def test_small_islands_start_no_threads_and_heavy_ones_keep_a_pool(options, monk
 
     assert with_a_pool() == ["Einsum"]
     assert_identical(session.run(None, {"x": np.tile(net.feed["x"], (300, 1))})[0][:2], expected)
-    assert with_a_pool() == ["Einsum", "Sin"]
+    assert with_a_pool() == ["Einsum", "Hardmax"]
     assert options is None or options.intra_op_num_threads == 0
 
 

@@ -5,7 +5,6 @@ import json
 import queue
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -108,9 +107,9 @@ def test_options_reach_the_cpu_islands(two_islands, net):
     assert session.get_session_options() is options
 
 
-@pytest.mark.parametrize("op_type", ["QuantizeLinear", "CumSum"])
+@pytest.mark.parametrize("op_type", ["QuantizeLinear", "LpNormalization"])
 def test_the_terminate_flag_stops_either_kind_of_island(net, op_type):
-    y = net.op(op_type, net.input(net.normal(3)), f32(1) if op_type == "QuantizeLinear" else np.int64(0))
+    y = net.op(op_type, net.input(net.normal(3)), *[f32(1)] * (op_type == "QuantizeLinear"))
     options = qdq_ep.RunOptions()
     options.terminate, options.log_severity_level = True, 4
     with pytest.raises(qdq_ep.QdqError, match="terminate flag"):

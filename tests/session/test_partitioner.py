@@ -155,7 +155,7 @@ def test_scales_that_are_inputs_or_computed(placement):
     x, scale = net.input(net.normal(2, 3), name="x"), net.input(f32([0.1, 0.2, 0.3]), name="scale")
     zero = net.input(net.codes(3), name="zero")
     codes = net.op("QuantizeLinear", x, scale, zero)
-    y = net.op("DequantizeLinear", codes, net.op("CumSum", scale, np.int64(0)), zero)
+    y = net.op("DequantizeLinear", codes, net.op("LpNormalization", scale, axis=0), zero)
     feeds = net.feed, net.feed | {"scale": f32([1, 0.01, 3]), "zero": net.codes(3)}
     session = run(net.model(y), *feeds, placement=placement)
     assert providers(session, "QuantizeLinear") + providers(session, "DequantizeLinear") == ["wgpu"] * 2
@@ -269,10 +269,10 @@ def test_random_nodes_are_not_folded(placement):
     assert providers(session, "QuantizeLinear") == ["wgpu"]
 
 
-def test_float_work_alone_stays_on_the_cpu():
+def test_float_work_needs_no_quantized_neighbour():
     net = Net()
     session = run(net.model(net.op("Relu", net.input(net.normal(3))), net.activations(3)), net.feed, placement="all")
-    assert "only beside quantized work" in session.explain()[0].reason
+    assert [record.provider for record in session.explain()] == ["wgpu", "wgpu"]
 
 
 def test_sparse_initializers(placement):

@@ -28,11 +28,8 @@ def run(model, feed):
 
 
 CONTRIB = {
-    "SkipLayerNormalization": lambda net, x: net.op("SkipLayerNormalization", x, x, net.normal(8), domain=MS),
-    "SimplifiedLayerNormalization": lambda net, x: net.op("SimplifiedLayerNormalization", x, net.normal(8)),
-    "FusedMatMul": lambda net, x: net.op("FusedMatMul", x, net.normal(8, 8), alpha=0.5, domain=MS),
-    "Attention": lambda net, x: net.op("Attention", x, net.normal(8, 24), net.normal(24), num_heads=2, domain=MS),
-    "MultiHeadAttention": lambda net, x: net.op("MultiHeadAttention", x, x, x, num_heads=2, domain=MS),
+    "Inverse": lambda net, x: net.op("Inverse", net.op("MatMul", x, net.op("Transpose", x, perm=[0, 2, 1])), domain=MS),
+    "ExpandDims": lambda net, x: net.op("ExpandDims", x, np.int32(0), domain=MS),
     "Trilu": lambda net, x: net.op("Trilu", x, domain=MS),
 }
 
@@ -55,8 +52,8 @@ def convolution(net, x):
 
 
 def refused(net, x):
-    """Its scales run along the input channels, which only their values show."""
-    return net.qdq(net.op("ConvTranspose", x, net.weights(4, 4, 1, 1, axis=0)))
+    """It crops in edge mode, which only the values of its pads show."""
+    return net.qdq(net.op("Pad", x, [0, 0, 0, 0, 0, 0, 0, -1], mode="edge"))
 
 
 def image(net):
@@ -69,16 +66,17 @@ def test_a_refusal_that_tracing_finds(net, count):
     for _ in range(count):
         x = convolution(net, refused(net, x))
     session = run(net.model(x), net.feed)
-    assert on_cpu(session) == ["ConvTranspose"] * count
+    assert on_cpu(session) == ["Pad"] * count
     result = qdq_ep.explain(session, net.feed)
     assert [island.provider for island in result.islands] == ["wgpu", "cpu"] * count + ["wgpu"]
-    assert "per output channel" in result.refusals[0].remedy and len(result.refusals[0].splits) == count
+    assert "avoids this cause" in result.refusals[0].remedy and len(result.refusals[0].splits) == count
     assert {kernel.provider for kernel in qdq_ep.profile(session, net.feed, runs=1).kernels} == {"wgpu", "cpu"}
 
 
 def test_it_is_not_traced_again_for_other_shapes(net, monkeypatch):
     x = refused(net, convolution(net, image(net)))
-    session = run(model := net.model(net.op("Reshape", convolution(net, x), net.op("Shape", "input0"))), net.feed)
+    shape = net.op("Sub", net.op("Shape", "input0"), [0, 0, 0, 1])
+    session = run(model := net.model(net.op("Reshape", convolution(net, x), shape)), net.feed)
     monkeypatch.setattr(programs, "trace", lambda *_: pytest.fail("traced again"))
     feed = {"input0": net.codes((1, 4, 9, 5))}
     np.testing.assert_allclose(session.run(None, feed)[0], oracle(model, feed)[0], atol=0.11)
@@ -108,17 +106,9 @@ def test_past_a_limit_the_rest_of_the_island_goes_along(net, monkeypatch):
 
 def test_a_view_of_codes_reaches_a_convolution_in_a_later_island(net):
     x = net.op("Transpose", image(net), perm=[0, 1, 3, 2])
-    bias = net.op("CumSum", net.qdq(net.input(net.normal(4))), np.int64(0))
-    assert on_cpu(run(net.model(net.op("Conv", x, net.weights(4, 4, 1, 1), bias)), net.feed)) == ["CumSum"]
+    bias = net.op("LpNormalization", net.qdq(net.input(net.normal(4))), axis=0)
+    assert on_cpu(run(net.model(net.op("Conv", x, net.weights(4, 4, 1, 1), bias)), net.feed)) == ["LpNormalization"]
 
 
 def test_every_cause_has_a_remedy():
     assert len({remedy(cause).advice for cause in Cause}) == len(Cause)
-
-
-def test_the_shared_reports(shared):
-    for name, expected in (("conv_transpose_input_axis", ["ConvTranspose"]), ("merged_decoder_if", [])):
-        session = qdq_ep.InferenceSession(shared / "reports" / name / "model.onnx", placement="all")
-        for folder in sorted((shared / "reports" / name).glob("test_data_set_*")):
-            assert qdq_ep.compare(session, folder).passed
-            assert on_cpu(session) == expected

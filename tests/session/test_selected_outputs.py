@@ -45,7 +45,7 @@ def test_the_rest_is_neither_computed_nor_read_back(heads, net):
 def test_a_heavy_cpu_island_serves_every_selection(net, monkeypatch, light, sessions):
     monkeypatch.setattr(partition, "_LIGHT_BYTES", light)
     x = net.input(net.normal(2, 8))
-    outputs = [net.op("MatMul", x, net.normal(8, 8)) for _ in range(2)]
+    outputs = [net.op("Einsum", x, net.normal(8, 8), equation="ab,bc->ac") for _ in range(2)]
     session = qdq_ep.InferenceSession(net.model(*outputs), placement="all")
     assert_identical(session.run(outputs[1:], net.feed)[0], session.run(None, net.feed)[1])
     assert len(session.engine.cpu_islands.opened) == sessions

@@ -1,6 +1,5 @@
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 from onnxruntime import quantization
 from support import Net
@@ -41,7 +40,7 @@ def split_model():
         net = Net()
         x = net.qdq(net.input(net.normal(4, 32), ["batch", 32], "x"))
         x = net.qdq(net.op("MatMul", x, net.weights(32, 16, axis=1), name=product))
-        x = net.op("CumSum", x, np.int64(1), name=blocker)
+        x = net.op("LpNormalization", x, axis=1, name=blocker)
         return net.model(net.qdq(x, 0.1)), net.feed
 
     return build

@@ -28,7 +28,7 @@ def faulty_int8_quantize(monkeypatch):
 
 def chain():
     net = Net()
-    x = net.op("CumSum", net.qdq(net.input(net.normal(64) / 8, name="x"), 0.01), np.int64(0))
+    x = net.op("LpNormalization", net.qdq(net.input(net.normal(64) / 8, name="x"), 0.01), axis=0)
     x = net.op("Cast", net.q(x, 0.25, np.int8(3), name="victim"), to=onnx.TensorProto.DOUBLE)
     return net.model(net.qdq(net.op("Cast", x, to=onnx.TensorProto.FLOAT), 1.0)), net.feed
 

@@ -9,9 +9,9 @@ import qdq_ep
 def test_an_unsupported_op_is_the_cause_of_two_islands(split_model):
     result = qdq_ep.explain(*split_model(), placement="all")
     assert [island.provider for island in result.islands] == ["wgpu", "cpu", "wgpu"]
-    assert result.islands[1].causes == ["CumSum has no kernel"]
+    assert result.islands[1].causes == ["LpNormalization has no kernel"]
     (refusal,) = result.refusals
-    assert (refusal.cause, refusal.nodes, refusal.splits) == ("CumSum has no kernel", ["blocker"], [(0, 2)])
+    assert (refusal.cause, refusal.nodes, refusal.splits) == ("LpNormalization has no kernel", ["blocker"], [(0, 2)])
     assert "ops that have kernels" in refusal.remedy
 
 
@@ -43,7 +43,7 @@ def test_require_gpu_lists_every_blocking_node(command, saved, tmp_path):
     x = net.qdq(net.input(net.normal(8)))
     clean = saved(net.model(x), "clean.onnx")
     for index in range(30):
-        x = net.op("CumSum", x, np.int64(0), name=f"blocker{index}.")
+        x = net.op("LpNormalization", x, axis=0, name=f"blocker{index}.")
     for tool in (["explain", "--json"], ["run", "--output", tmp_path / "out.npz"]):
         outcome = command(*tool, saved(net.model(x)), "--placement", "all", "--require-gpu")
         assert outcome.code == 1 and not (tmp_path / "out.npz").exists()

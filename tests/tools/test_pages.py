@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 import pytest
 from support import Net
 
@@ -51,7 +50,7 @@ def column(table, index):
 def test_explain_draws_the_islands_in_order(visit, saved, split_model):
     cards = visit("explain", saved(split_model()[0])).locator(".island").all_text_contents()
     assert [card[:7] for card in cards] == ["0 · GPU", "1 · CPU", "2 · GPU"]
-    assert "CumSum has no kernel" in cards[1]
+    assert "LpNormalization has no kernel" in cards[1]
 
 
 def test_profile_has_a_timeline_and_a_roofline(visit, saved, split_model):
@@ -105,7 +104,7 @@ def test_a_large_model_is_filtered_and_sorted_whole_but_drawn_in_part(visit, sav
     net = Net()
     x = net.qdq(net.input(net.normal(4) * 0))
     for index in range(5000):
-        x = net.op("CumSum", x, np.int64(0), name=f"sum {index}")
+        x = net.op("LpNormalization", x, axis=0, name=f"sum {index}")
     page = visit("explain", saved(net.model(x)))
     table = region(page, "Nodes")
     assert page.locator("*").count() < 3000 and "200 of 5002 rows" in table.text_content()
@@ -113,5 +112,5 @@ def test_a_large_model_is_filtered_and_sorted_whole_but_drawn_in_part(visit, sav
     assert len(column(table, 1)) == 400
     table.get_by_role("button", name="node", exact=True).dblclick()
     assert column(table, 1)[:2] == ["sum 4999", "sum 4998"]
-    table.get_by_role("searchbox").fill("cumsum 4321")
+    table.get_by_role("searchbox").fill("lpnormalization 4321")
     assert column(table, 1) == ["sum 4321"]

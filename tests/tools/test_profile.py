@@ -21,7 +21,7 @@ def test_each_kernel_has_its_node_and_its_work(result):
     assert product.operations == 2 * 4 * 32 * 16 and product.bytes >= 32 * 16
     assert product.operations_per_second == pytest.approx(product.operations / max(product.seconds.median, 1e-9))
     assert product.share_of_ceiling > 0 and result.ceilings.integer_operations_per_second
-    assert (blocker.provider, blocker.kernel, blocker.island) == ("cpu", "CumSum", 1)
+    assert (blocker.provider, blocker.kernel, blocker.island) == ("cpu", "LpNormalization", 1)
     assert all(kernel.seconds.p10 <= kernel.seconds.median <= kernel.seconds.p90 for kernel in result.kernels)
 
 

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from ... import dtypes
 from ..graph import Evaluate, Graph, input_at, is_op
-from .steps import Step
+from .steps import OURS, Step
 
-LOOKUP = "qdq_ep", "Lookup"
+LOOKUP = OURS, "Lookup"
 POINTWISE = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp FastGelu
     Floor Gelu HardSigmoid HardSwish LeakyRelu Log Max Min Mish Mul Neg PRelu Pow QuickGelu
     Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Swish
@@ -48,7 +48,7 @@ def find_tables(graph: Graph, nodes: Sequence[ir.Node]) -> dict[ir.Node, Table]:
         if is_op(node, "DequantizeLinear", *WHOLE_UNITS):
             if varying == [node.inputs[0]] and varying[0].dtype in dtypes.BYTES:
                 table = Table(varying[0], (node,), 0)
-                if result.dtype == dtypes.FLOAT:
+                if result.dtype in dtypes.REALS:
                     chains[result] = table
                 elif result.dtype in dtypes.BYTES:
                     tables[node] = table

@@ -1,17 +1,20 @@
 """How far a stage's result may lie from the oracle's: docs/numerics.md, as code."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from ... import dtypes
 from ...cpu.island import Oracle
 from ...cpu.reference import spread
-from ...graph.graph import Graph, attributes
-from ...ops.bounds import Sample, rounded
-from ...ops.registry import record_of
+from ...graph.graph import Graph, attributes, dequantizer
+from ...graph.passes.steps import Step
+from ...ops.bounds import Sample, rounded, summed_unseen
+from ...ops.registry import OPS, Work, keeps_codes
 from .units import unit_model
 
 Values = Mapping[ir.Value, np.ndarray]
@@ -19,8 +22,25 @@ Values = Mapping[ir.Value, np.ndarray]
 _TIE_WINDOW = 1 / 64  # steps
 
 
-def operands(graph: Graph, node: ir.Node, values: Values) -> list:
-    return [value and (values[value] if value in values else graph.constant(value)) for value in node.inputs]
+def operands(graph: Graph, reader: ir.Node | Step, values: Values) -> list:
+    return [value and (values[value] if value in values else graph.constant(value)) for value in reader.inputs]
+
+
+def _evaluate(model: onnx.ModelProto, inputs: Iterable[np.ndarray]) -> np.ndarray:
+    unit = Graph(model)
+    return Oracle(unit)(unit.nodes, dict(zip(unit.inputs, inputs)), unit.outputs)[0]
+
+
+def in_float32(graph: Graph, step: Step, values: Values) -> np.ndarray:
+    """A compound step with no rounding between its nodes, as its kernel computes it."""
+    given = {value: values[value] if value in values else np.asarray(graph.constant(value)) for value in step.reads}
+    inputs = {value: x.astype(np.float32) if x.dtype == np.float16 else x for value, x in given.items()}
+    model = unit_model(graph, step.stands_for, inputs, step.outputs)
+    model.graph.output[0].type.tensor_type.elem_type = dtypes.FLOAT
+    for target in (attribute for node in model.graph.node for attribute in node.attribute if attribute.name == "to"):
+        target.i = dtypes.FLOAT
+    with np.errstate(over="ignore"):
+        return _evaluate(model, inputs.values()).astype(values[step.outputs[0]].dtype)
 
 
 def _epsilon(dtype: np.dtype) -> float:
@@ -35,20 +55,29 @@ def _on_magnitudes(graph: Graph, node: ir.Node, values: Values, *negated: int) -
             inputs[value] = (
                 array if array.dtype.kind in "iu" else np.asarray(-abs(array) if index in negated else abs(array))
             )
-    unit = Graph(unit_model(graph, [node], inputs, node.outputs[:1]))
-    return np.abs(Oracle(unit)(unit.nodes, dict(zip(unit.inputs, inputs.values())), unit.outputs)[0].astype(np.float64))
+    model = unit_model(graph, [node], inputs, node.outputs[:1])
+    return np.abs(_evaluate(model, inputs.values()).astype(np.float64))
 
 
-def float_bound(graph: Graph, node: ir.Node, values: Values) -> np.ndarray:
+def float_bound(graph: Graph, step: Step, output: ir.Value, values: Values) -> np.ndarray:
     """Float32 roundings of the op's terms, and one rounding to the result's own type."""
-    (x, *others), expected, record = operands(graph, node, values), values[node.outputs[0]], record_of(node)
+    (x, *others), expected, record = operands(graph, step, values), values[output], OPS.get(step.op)
     result = np.abs(expected.astype(np.float64))
-    on_magnitudes = functools.partial(_on_magnitudes, graph, node, values)
-    sample = Sample(x.astype(np.float64), others, result, attributes(node), on_magnitudes)
-    roundings, terms = (record.bound if record and record.bound else rounded)(sample)
+    on_magnitudes = functools.partial(_on_magnitudes, graph, step.node, values)
+    sample = Sample(x.astype(np.float64), others, result, step.attributes, on_magnitudes)
+    bound = record.bound if record and record.bound else rounded
+    roundings, terms = (bound if output is step.outputs[0] else summed_unseen)(sample)
+    error = roundings * _epsilon(np.dtype(np.float32))
+    if record and record.work & Work.MULTIPLIES:  # an integer kernel takes codes, and skips their rounding to 16 bits
+        rounded_types = [
+            v.dtype
+            for v in step.reads
+            if v.dtype and v.dtype in dtypes.FLOATS - {dtypes.FLOAT} and dequantizer(v, keeps_codes)
+        ]
+        error += sum(_epsilon(dtype.numpy()) / 2 for dtype in rounded_types)
     own = ml_dtypes.finfo(expected.dtype)
     flushed = max(float(np.finfo(np.float32).smallest_normal), float(own.smallest_subnormal))
-    return roundings * _epsilon(np.dtype(np.float32)) * terms + float(own.eps) * result + flushed
+    return error * terms + float(own.eps) * result + flushed
 
 
 def near_tie(graph: Graph, quantize: ir.Node, values: Values) -> np.ndarray:

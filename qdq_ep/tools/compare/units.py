@@ -14,6 +14,7 @@ from ...graph.partition import Island
 from ...graph.passes.steps import Step
 from ...lowering.island import Lowering
 from ...lowering.traced import Traced
+from ...ops.quantize import ends_a_stage
 
 
 class Kernel(NamedTuple):
@@ -22,18 +23,18 @@ class Kernel(NamedTuple):
 
 
 class _Cutter:
-    """A table is never cut. Shape arithmetic stays with its reader, which then sees the same symbolic sizes."""
+    """A compound step is never cut. Shape arithmetic stays with its reader, which so sees the same symbolic sizes."""
 
-    def __init__(self, graph: Graph, tables: Mapping[ir.Node, Step], on_host: Collection[ir.Node]) -> None:
-        self._graph, self._tables, self._on_host = graph, tables, on_host
+    def __init__(self, graph: Graph, compounds: Mapping[ir.Node, Step], on_host: Collection[ir.Node]) -> None:
+        self._graph, self._compounds, self._on_host = graph, compounds, on_host
 
     def _members(self, last: ir.Node, inside: Collection[ir.Node], ends: Callable[[ir.Value], bool]) -> list[ir.Node]:
         members: set[ir.Node] = set()
         visited, pending = {last}, [last]
         while pending:
-            table = self._tables.get(node := pending.pop())
-            members.update(table.stands_for if table else [node])
-            for value in table.reads if table else () if is_op(node, "Shape", "Size") else self._graph.reads[node]:
+            step = self._compounds.get(node := pending.pop())
+            members.update(step.stands_for if step else [node])
+            for value in step.reads if step else () if is_op(node, "Shape", "Size") else self._graph.reads[node]:
                 producer = value.producer()
                 is_new = producer in inside and producer not in visited
                 if producer and is_new and (producer in self._on_host or not ends(value)):
@@ -54,12 +55,18 @@ class _Cutter:
         return pieces[::-1]
 
 
+def _is_one_stage(unit: Island) -> bool:
+    last = unit.nodes[-1]
+    x, codes = last.inputs[0], last.outputs[0]
+    return is_op(last, "QuantizeLinear") and ends_a_stage(x.dtype if x else None, codes.dtype)
+
+
 def kernels(lowering: Lowering, traced: Traced) -> list[Kernel]:
-    """A stage ends at each Q. What does not end in a Q is judged node by node, since each op has its own bound.
+    """A stage ends at each Q and each 16-bit float. But for a unit that ends in a Q, each node is judged alone.
 
     A dequantized value stays with its reader, which takes the codes behind it. So does a part of a constant.
     """
-    cutter = _Cutter(lowering.setting.graph, lowering.lookups, traced.on_host)
+    cutter = _Cutter(lowering.setting.graph, lowering.compounds, traced.on_host)
 
     def is_stored(value: ir.Value) -> bool:
         producer = value.producer()
@@ -68,11 +75,15 @@ def kernels(lowering: Lowering, traced: Traced) -> list[Kernel]:
             (value in traced.stored and value not in traced.taken_apart) or has_siblings or not lowering.setting.fuses
         )
 
+    def is_rounded(value: ir.Value) -> bool:
+        is_narrow = value.dtype in dtypes.FLOATS - {dtypes.FLOAT} and value not in traced.taken_apart
+        return is_narrow or is_op(value.producer(), "QuantizeLinear")
+
     found = []
     for whole in cutter.cut(lowering.island, is_stored):
         stages = []
-        for stage in cutter.cut(whole, lambda value: is_op(value.producer(), "QuantizeLinear")):
-            is_whole = is_op(stage.nodes[-1], "QuantizeLinear")
+        for stage in cutter.cut(whole, is_rounded):
+            is_whole = _is_one_stage(stage)
             stages += [stage] if is_whole else cutter.cut(stage, lambda value: value not in traced.taken_apart)
         found.append(Kernel(whole, stages))
     return found

@@ -15,6 +15,8 @@ from ...cpu.island import CpuIsland
 from ...cpu.reference import spread
 from ...graph.graph import Graph, attributes, is_op
 from ...graph.partition import Island
+from ...graph.passes.steps import Step
+from ...graph.passes.tables import LOOKUP
 from ...lowering.traced import Traced
 from ...ops.registry import Work, does, is_exact
 from ...runtime.engine import Engine, Executed, Request
@@ -88,15 +90,16 @@ def distance(ours: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def _allowed(
-    graph: Graph, unit: Island, rule: str, literal: bounds.Values, ours: np.ndarray, apart: np.ndarray
+    graph: Graph, step: Step, output: ir.Value, rule: str, literal: bounds.Values, ours: np.ndarray, apart: np.ndarray
 ) -> np.ndarray:
     """Which of the differing elements the rule lets pass."""
-    last = unit.nodes[-1]
+    last = step.node
     if rule == STAGED:
         return np.zeros(apart.shape, bool)
-    expected = literal[unit.outputs[0]]
-    if rule == BOUNDED:
-        return np.abs(ours.astype(np.float64) - expected.astype(np.float64)) <= bounds.float_bound(graph, last, literal)
+    expected = literal[output]
+    if rule == BOUNDED and output.dtype in dtypes.FLOATS:
+        bound = bounds.float_bound(graph, step, output, literal)
+        return np.abs(ours.astype(np.float64) - expected.astype(np.float64)) <= bound
     if rule == ONE_STEP and is_op(last, "QuantizeLinear") and last.outputs[0].dtype in dtypes.QUANTIZED_INTEGERS:
         return (apart <= 1) & bounds.near_tie(graph, last, literal)
     if rule == ONE_STEP:
@@ -127,7 +130,11 @@ class _Judge:
         self._engine, self._graph, self.island = engine, engine.graph, step.island
         self._traced: Traced = step.run.traced
         self._kernel_names = kernels_of(engine, step, step.run)
-        self.kernels = kernels(engine.gpu_island(step.island).programs.lowering, self._traced)
+        lowering = engine.gpu_island(step.island).programs.lowering
+        self.kernels, self._compounds = kernels(lowering, self._traced), lowering.compounds
+
+    def last_step(self, unit: Island) -> Step:
+        return self._compounds.get(unit.nodes[-1]) or Step.of(unit.nodes[-1])
 
     def _work(self, unit: Island) -> list[ir.Node]:
         kept = (node for node in unit.nodes if node not in self._traced.on_host)
@@ -162,9 +169,12 @@ class _Judge:
         staged = {v: ours.get(v, literal[v]) for stage in kernel.stages for v in stage.inputs}
         for stage in kernel.stages:
             opened = self._open(stage)
-            exact = stage.nodes[-1] in opened.programs.lowering.lookups or all(map(is_exact, self._work(stage)))
+            step, wanted = self.last_step(stage), literal
+            if "parts" in step.attributes and step.outputs[0].dtype in dtypes.FLOATS:
+                wanted = {**literal, step.outputs[0]: bounds.in_float32(self._graph, step, literal)}
+            exact = step.op == LOOKUP or all(map(is_exact, self._work(stage)))
             rule = EXACT if exact else BOUNDED if stage.outputs[0].dtype in dtypes.FLOATS else ONE_STEP
-            checks.append(self.judge(stage, rule, self._run(opened, literal), literal, literal))
+            checks.append(self.judge(stage, rule, self._run(opened, literal), wanted, wanted))
             staged |= self._run(opened, staged)
         fused = self.judge(kernel.whole, STAGED, ours, staged, {})
         return [*checks, fused] if len(kernel.stages) > 1 or not fused.passed else checks
@@ -184,7 +194,9 @@ class _Judge:
                 with np.errstate(all="ignore"):
                     apart = distance(result, expected)
                     bad = (
-                        (apart > 0) & ~_allowed(graph, unit, rule, literal, result, apart) if apart.any() else apart > 0
+                        (apart > 0) & ~_allowed(graph, self.last_step(unit), value, rule, literal, result, apart)
+                        if apart.any()
+                        else apart > 0
                     )
                 mismatches, failures = mismatches + int(np.count_nonzero(apart)), failures + int(bad.sum())
                 largest = max(largest, int(apart.max()))
@@ -217,8 +229,8 @@ def verify(engine: Engine, feed: Mapping[str, Any], progress: Progress = iter) -
     judges = {step.island: _Judge(engine, step) for step in steps if step.run}
 
     inputs = check_feed(graph.inputs, feed)
-    stages = [stage for judge in judges.values() for kernel in judge.kernels for stage in kernel.stages]
-    edges = (value for stage in stages for value in (*stage.inputs, *graph.reads[stage.nodes[-1]], *stage.outputs))
+    stages = [(judge, stage) for judge in judges.values() for kernel in judge.kernels for stage in kernel.stages]
+    edges = (v for judge, stage in stages for v in (*stage.inputs, *judge.last_step(stage).reads, *stage.outputs))
     wanted = [v for v in dict.fromkeys([*edges, *graph.outputs]) if v not in inputs and not graph.is_constant(v)]
     oracle = CpuIsland(
         graph, graph.ancestors(wanted, lambda value: not graph.is_constant(value)), wanted, threaded=True

@@ -54,7 +54,7 @@ class _Product(_Operands, Gemm):
         return {"sum_rows": False, "pointwise": self.window.is_pointwise, **counts, **self.window.context}
 
     def tile(self, key: GemmKey) -> Tile:
-        return tiles.for_expressions(*key)
+        return tiles.for_floats(*key)
 
 
 @dataclass(frozen=True)

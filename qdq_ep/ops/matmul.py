@@ -16,7 +16,7 @@ from ..compiler.schedule import tiles
 from ..compiler.schedule.gemm import Gemm, GemmKey
 from ..compiler.schedule.tiles import Tile
 from ..compiler.shader import Shader
-from ..compiler.spec import Context
+from ..compiler.spec import Context, Numbers
 from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, INT32
 from . import bounds, gemm
@@ -118,8 +118,13 @@ class _ExpressionProduct(Gemm):
             "depth_major": leader.rank > 1 and same(leader.strides[-2], 1),
         }
 
+    def key(self, sizes: Numbers) -> GemmKey:
+        """A float tile must suit the most rows of its bucket, since one row too many can add a wave."""
+        key = super().key(sizes)
+        return key if self.is_integer or key.rows == 1 else key._replace(rows=sizes.bucket("rows", 128))
+
     def tile(self, key: GemmKey) -> Tile:
-        return tiles.for_expressions(*key)
+        return tiles.for_few_results(*key) or (tiles.for_codes if self.is_integer else tiles.for_floats)(*key)
 
 
 def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, ...] = ()) -> Tensor:

@@ -13,8 +13,10 @@ class RandomGraph:
     A value's shape is known for the smallest feed; batch, height and width grow in the others.
     """
 
-    def __init__(self, seed):
-        self.net = net = Net(seed=seed)
+    quantized_share = 0.8
+
+    def __init__(self, seed, net=None):
+        self.net = net = net or Net(seed=seed)
         self.rng = net.rng
         self.channels, self.dtype = self.choose(1, 3, 4, 5, 8, 16), self.choose(np.uint8, np.int8)
         self.is_static = self.rng.random() < 0.3
@@ -26,7 +28,7 @@ class RandomGraph:
         for _ in range(self.rng.integers(1, 9)):
             x = self.choose(*list(self.values)[-3:])
             y, *shape = self.choose(*steps)(x, *self.values[x])
-            self.values[self.quantized(y) if self.rng.random() < 0.8 else y] = tuple(shape)
+            self.values[self.quantized(y) if self.rng.random() < self.quantized_share else y] = tuple(shape)
         *earlier, last = self.values
         self.outputs = [last, *(value for value in earlier if self.rng.random() < 0.25)]
         self.model = net.model(*self.outputs)
@@ -142,9 +144,9 @@ class RandomGraph:
         return y, channels, self.new_size()
 
 
-def check_random_graph(seed, thorough):
+def check_random_graph(seed, thorough, kind=RandomGraph):
     """Where the outputs differ from the oracle's at all, or if `thorough`, every kernel must pass the verdict."""
-    graph = RandomGraph(seed)
+    graph = kind(seed)
     session = qdq_ep.InferenceSession(graph.model, placement="qdq" if seed % 8 == 0 else "all")
     for feed in graph.feeds():  # so that the last shape may meet a program that was traced for another
         outputs = session.run(None, feed)

@@ -77,7 +77,7 @@ TILES = {
     for rows in (1, 8, 50, 3000, 200_000)
     for quads in (4, 16, 96)
     for steps in (1, 4, 40, 200)
-    for choose in (tiles.for_packed, tiles.for_expressions)
+    for choose in (tiles.for_packed, tiles.for_codes, tiles.for_floats)
 }
 
 

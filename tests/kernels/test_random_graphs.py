@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from random_floats import RandomFloatGraph
 from random_graphs import check_random_graph
 from random_histories import check_random_history
 from random_variants import check_random_variants
@@ -13,6 +14,11 @@ HISTORIES_ONCE_FAILED = (36, 349, 382)
 @pytest.mark.parametrize("seed", sorted({*range(COUNT), *ONCE_FAILED}))
 def test_random_graph(seed):
     check_random_graph(seed, thorough=seed < 40 or seed in ONCE_FAILED)
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 2))
+def test_random_float_graph(seed):
+    check_random_graph(seed, thorough=seed < 20, kind=RandomFloatGraph)
 
 
 @pytest.mark.parametrize("seed", sorted({*range(COUNT), *HISTORIES_ONCE_FAILED}))

@@ -14,8 +14,9 @@ from ..target import Target
 from ..tensor import Tensor
 
 _FEW_QUERIES = 4
-# As (own rows, row threads, key threads), for at least so many queries in all heads.
-_TILES = {8192: (4, 16, 8), 4096: (2, 16, 8), 0: (2, 8, 16)}
+_MANY_QUERIES = 4096  # in all heads
+# As (own rows, row threads, key threads).
+_SMALL, _NARROW, _WIDE = _TILES = (2, 8, 16), (4, 8, 8), (4, 8, 16)
 
 
 class MaskedRows(StrEnum):
@@ -88,13 +89,13 @@ class Attention(Spec[AttentionTile]):
         return AttentionTile(staged, own_rows, row_threads, key_threads, value_threads)
 
     def _workgroup_bytes(self, tile: AttentionTile) -> int:
-        depth, width = (-(-size // QUAD) + 1 for size in self._widths)
+        depth, width = (-(-size // QUAD) | 1 for size in self._widths)
         rows, threads = tile.own_rows * tile.row_threads, tile.row_threads * tile.key_threads
         staged = rows * depth + QUAD * tile.key_threads * max(depth, width)
         return 16 * (staged + rows * (tile.key_threads + 1) + 2 * threads * (1 + (tile.key_threads > 16)))
 
     def _fitted(self, own_rows: int, row_threads: int, key_threads: int, target: Target) -> AttentionTile:
-        for smaller in ((own_rows, row_threads, key_threads), (2, 16, 8), (2, 8, 8), (2, 8, 4)):
+        for smaller in ((own_rows, row_threads, key_threads), _NARROW, (2, 8, 8), (2, 8, 4)):
             if self._workgroup_bytes(tile := self._tile(True, *smaller)) <= target.workgroup_bytes:
                 return tile
         return self._tile(False, 4, 4, 16)
@@ -102,11 +103,12 @@ class Attention(Spec[AttentionTile]):
     def default(self, key: AttentionKey, target: Target) -> AttentionTile:
         if not key.queries:
             return self._tile(False, 1, 1, min(256, max(32, _power_of_two(-(-key.keys // QUAD)))))
-        return self._fitted(*next(tile for least, tile in _TILES.items() if key.queries >= least), target)
+        tile = _SMALL if key.queries < _MANY_QUERIES else _NARROW if max(self._widths) <= 32 else _WIDE
+        return self._fitted(*tile, target)
 
     def candidates(self, key: AttentionKey, target: Target) -> Iterator[AttentionTile]:
         yield from (self._tile(False, 1, 1, key_threads) for key_threads in (32, 256))
-        yield from (self._fitted(*tile, target) for tile in _TILES.values())
+        yield from (self._fitted(*tile, target) for tile in _TILES)
 
     def workgroups(self, sizes: Numbers, config: AttentionTile) -> int:
         return sizes["heads"] * -(-sizes["rows"] // (config.own_rows * config.row_threads))

@@ -39,7 +39,8 @@ class Gemm(Spec[Tile]):
 
     def default(self, key: GemmKey, target: Target) -> Tile:
         tile = tiles.fitted(self.tile(key), target)
-        return tile if self.is_integer or key.steps <= _LONGEST_SUM * tile.split else tile._replace(stretch=_STRETCH)
+        is_short = key.steps <= max(_LONGEST_SUM, _STRETCH * tile.split)
+        return tile if self.is_integer or is_short else tile._replace(stretch=_STRETCH)
 
     def candidates(self, key: GemmKey, target: Target) -> Iterator[Tile]:
         """The defaults of larger and smaller products, which suit smaller and larger GPUs."""

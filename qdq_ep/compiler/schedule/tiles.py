@@ -1,6 +1,6 @@
 """How a matrix product is cut among workgroups and threads.
 
-The thresholds come from timing up to thirty tiles on each of 125 shapes, on an H100.
+The thresholds and weights come from timing up to thirty tiles on each of 200 shapes, on an H100 or an H200.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from ..target import Target
 
 _BUSY_THREADS = 40_000  # enough to hide the latency of memory
 _STAGED_RESULTS = 180_000  # quads; from here on, tiles large enough to share loads still fill the GPU
+_PARTIAL_SUMS = 1024  # quads in workgroup memory
+_UNITS = 132  # that run workgroups side by side
 _LONG_DEPTH = 8  # steps for one thread
 
 
@@ -25,10 +27,24 @@ class Tile(NamedTuple):
     stretch: int = 0
 
     @property
+    def threads(self) -> int:
+        return self.row_threads * self.quad_threads * self.split
+
+    @property
+    def round_rows(self) -> int:
+        """How many of a thread's rows are summed across the split at a time."""
+        return min(self.rows, max(1, _PARTIAL_SUMS // (self.threads * self.quads)))
+
+    @property
+    def left_pitch(self) -> int:
+        """The slack spreads the stores of neighbouring steps over the memory banks."""
+        return self.row_threads + (2 if self.steps * self.split <= 4 else 1)
+
+    @property
     def workgroup_bytes(self) -> int:
-        rows, quads = self.rows * self.row_threads, self.quads * self.quad_threads
-        staged = self.steps * self.split * (rows + 2 + 4 * quads) if self.staged else 0
-        return 16 * (staged + (self.split * rows * quads if self.split > 1 else 0))
+        one_step = self.rows * self.left_pitch + 4 * self.quads * self.quad_threads
+        staged = self.steps * self.split * one_step if self.staged else 0
+        return 16 * (staged + (self.threads * self.round_rows * self.quads if self.split > 1 else 0))
 
 
 def _direct(batches: int, rows: int, quads: int, steps: int) -> Tile:
@@ -53,18 +69,49 @@ def for_packed(batches: int, rows: int, quads: int, steps: int) -> Tile:
     return Tile(True, 8 if results >= 4 * _STAGED_RESULTS else 4, 1, *threads, 1, 4)
 
 
-def for_expressions(batches: int, rows: int, quads: int, steps: int) -> Tile:
-    """Operands that are computed as they are loaded are shared early, and by many rows."""
+def _with_depth(tile: Tile, steps: int) -> Tile:
+    return tile._replace(steps=min(tile.steps, 1 << (steps - 1).bit_length()))
+
+
+def for_few_results(batches: int, rows: int, quads: int, steps: int) -> Tile | None:
+    """For plain matrices whose operands are computed as they are loaded; None where they are worth sharing."""
+    if rows >= 32 and (batches * rows * quads >= _STAGED_RESULTS // 4 or steps < 16):
+        return None
+    return Tile(False, 8, 1, 1, 8, 16, 1) if rows >= 64 and steps >= 64 else _direct(batches, rows, quads, steps)
+
+
+def for_codes(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    """8-bit operands that are packed as they are loaded are shared early, and by many rows."""
     results = batches * rows * quads
-    depth = min(4, 1 << (steps - 1).bit_length())
-    if rows < 32 or (results < _STAGED_RESULTS // 4 and steps >= 16):
-        tile = _direct(batches, rows, quads, steps)
-        return Tile(False, 8, 1, 1, 8, 16, 1) if rows >= 64 and steps >= 64 else tile
     if results < _STAGED_RESULTS // 2 and steps >= 8:
         return Tile(True, 4, 1, 8, 8, 2, 4)
-    if results >= 4 * _STAGED_RESULTS and rows >= 96 and quads >= 16:
-        return Tile(True, 8, 2, 16, 8, 1, depth)
-    return Tile(True, 8 if results >= 2 * _STAGED_RESULTS and rows >= 96 else 4, 1, 16, 8, 1, depth)
+    is_wide = results >= 4 * _STAGED_RESULTS and rows >= 96 and quads >= 16
+    own_rows = 8 if results >= 2 * _STAGED_RESULTS and rows >= 96 else 4
+    return _with_depth(Tile(True, own_rows, 1 + is_wide, 16, 8, 1, 4), steps)
+
+
+_FLOAT_TILES = [
+    Tile(True, *shape)
+    for shape in (
+        (8, 2, 16, 8, 1, 4), (6, 2, 16, 8, 1, 4), (8, 1, 8, 16, 1, 4), (8, 1, 16, 8, 1, 4), (4, 1, 16, 8, 1, 4),
+        (7, 2, 8, 8, 4, 2), (6, 2, 8, 8, 4, 2), (8, 1, 8, 8, 4, 2), (8, 1, 4, 8, 8, 2), (4, 1, 4, 8, 8, 2),
+        (4, 1, 4, 4, 16, 1),
+    )
+]  # fmt: skip
+
+
+def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    """Workgroups run in waves, and a last wave that is half empty takes as long as a full one."""
+
+    def cost(tile: Tile) -> float:
+        height, width = tile.rows * tile.row_threads, 4 * tile.quads * tile.quad_threads
+        waves = -(-batches * -(-rows // height) * -(-4 * quads // width) // _UNITS)
+        depth = steps + -steps % (tile.steps * tile.split)
+        products, loads, results = height * width * depth, (height + width) * depth, height * width * tile.split
+        latency = 64 / tile.threads  # in waves
+        return (waves + latency) * (products + 32 * loads + 4 * results)
+
+    return _direct(batches, rows, quads, steps) if rows < 32 else _with_depth(min(_FLOAT_TILES, key=cost), steps)
 
 
 def for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:

@@ -16,17 +16,18 @@ from ..errors import Cause, Declined
 from ..gpu.calibration import calibration
 from ..gpu.resident import GpuArray
 from ..gpu.runner import Piece
-from ..ops.registry import record_of
+from ..ops.registry import Work, record_of
 from .gpu_island import GpuIsland, Run
 
 _CORE_INTEGER_OPERATIONS = 300e9  # a second
-_CORE_FLOAT_OPERATIONS = 100e9
+_CORE_FLOAT_OPERATIONS = 170e9
 _CORE_ELEMENTS = 1.5e9  # results written a second
 _CORE_BYTES = 20e9
 _CORE_LOOP_SECONDS = 10e-9  # a step of Python's `sum(range(n))` on such a core
 _SLOWEST_CORE = 3  # times slower; no more is counted on
 _CPU_KERNEL_SECONDS = 4e-6
 _CPU_FORK_SECONDS = 15e-6  # to share a kernel among the cores; a shorter kernel runs on one
+_CONVERTS = Work.QUANTIZES | Work.DEQUANTIZES
 _KERNEL_EFFICIENCY = 0.4  # the share of the adapter's ceiling that a typical kernel reaches
 _FLOAT_COST = 2.5  # of a float operation on a GPU, in 8-bit operations
 _ELEMENT_COST = 100  # of a result element, likewise
@@ -43,10 +44,14 @@ def cpu_seconds(plan: Plan, cores: int) -> float:
     total = 0.0
     for dispatch in plan.dispatches:
         kernel = dispatch.kernel
-        records = (record_of(node) for node in kernel.origins if isinstance(node, ir.Node))
-        passes = max((record.cpu_passes for record in records if record), default=1)
+        records = [record for node in kernel.origins if isinstance(node, ir.Node) and (record := record_of(node))]
+        if not records:  # a change of layout, for our own kernels
+            continue
         rate = _CORE_INTEGER_OPERATIONS if kernel.spec.is_integer else _CORE_FLOAT_OPERATIONS
         operations = plan.size(kernel.operations)
+        is_quantized = kernel.spec.is_integer or any(record.work & _CONVERTS for record in records)
+        # A float product writes its results as it goes.
+        passes = max(record.cpu_passes for record in records) if is_quantized or not operations else 0
         serial = operations / rate + plan.size(kernel.elements) * passes / _CORE_ELEMENTS
         if operations:  # with few rows, reading the weights is what takes the time
             serial = max(serial, plan.traffic(dispatch) / _CORE_BYTES)

@@ -15,6 +15,7 @@ from ..graph.passes.attention import ATTENTION, fuse_attention
 from ..graph.passes.discards import cast_only_the_chosen
 from ..graph.passes.hoisting import hoist_quantizers
 from ..graph.passes.norms import widen_norms
+from ..graph.passes.quotients import mark_quotients
 from ..graph.passes.steps import OURS, Flow, Step, drop_unread
 from ..graph.passes.tables import LOOKUP, tabulate
 from ..ops.registry import OPS, Aliasing
@@ -57,7 +58,7 @@ class Lowering:
         self.stated: dict[ir.Value, Any] = {value: value.shape for value in island.inputs}
         graph, steps = setting.graph, [Step.of(node) for node in island.nodes]
         if setting.fuses:
-            steps = drop_unread(tabulate(graph, steps, setting.evaluate), island.outputs)
+            steps = mark_quotients(graph, drop_unread(tabulate(graph, steps, setting.evaluate), island.outputs))
             steps = cast_only_the_chosen(Flow(steps, island.outputs), steps)
             flow = Flow(
                 [step for step in steps if step.node not in setting.on_host or step.reads_only_shapes], island.outputs

@@ -26,7 +26,6 @@ _COMPARABLE = REALS | INTEGERS | dtypes.BYTES | {BOOL}
 _INEXACT = {
     "Softsign": ("softsign", bounds.rounded),
     "Sqrt": ("square_root", bounds.rounded),
-    "Reciprocal": ("reciprocal", bounds.rounded),
     "Exp": ("exponential", bounds.exponential),
     "Log": ("logarithm", bounds.activation),
     "Sigmoid": ("sigmoid", bounds.activation),
@@ -80,10 +79,15 @@ add, subtract, multiply = (functools.partial(arithmetic, name) for name in ("add
     "Div", types=REALS | INTEGERS, fuses=True, rows_apart=True, bound=bounds.rounded,
     exact_if=lambda node: node.outputs[0].dtype in INTEGERS,
 )  # fmt: skip
-def divide(b: Builder, left: Tensor, right: Tensor) -> Tensor:
+def divide(b: Builder, left: Tensor, right: Tensor, *, as_ieee: bool = False) -> Tensor:
     if left.dtype in INTEGERS:
         return b.apply("elementwise.divide_checked", left.dtype, left, right, checked=True)
-    return call(b, "divide", left, right, exact=False)
+    return call(b, "divide_ieee" if as_ieee else "divide", left, right, exact=False)
+
+
+@op("Reciprocal", fuses=True, rows_apart=True, bound=bounds.rounded)
+def reciprocal(b: Builder, x: Tensor, *, as_ieee: bool = False) -> Tensor:
+    return divide(b, real(1), x, as_ieee=as_ieee)
 
 
 def compare(function: str, b: Builder, left: Tensor, right: Tensor) -> Tensor:

@@ -143,3 +143,19 @@ def test_an_infinity_that_a_where_keeps_does_not(net):
 def test_cast_like(net):
     x = net.input(net.normal(3, 5) * 9)
     check_exact(net.model(*(net.op("CastLike", x, like) for like in (np.float16(0), np.int32(0)))), net.feed)
+
+
+@pytest.mark.parametrize("op_type", ["Floor", "Ceil", "Round", "Cast"])
+def test_a_quotient_that_is_rounded_has_onnxruntimes_bits(net, op_type):
+    divisors = np.arange(1, 200, dtype=f32)
+    multiples = net.input(np.arange(-60, 60, 0.5, dtype=f32)[:, None] * divisors)
+    quotients = net.op("Div", multiples, net.input(divisors)), net.op("Mul", multiples, net.op("Reciprocal", "input1"))
+    rounded = [net.op(op_type, net.op("Add", x, f32(1)), **{"to": 6} if op_type == "Cast" else {}) for x in quotients]
+    session = check_exact(net.model(*rounded), net.feed)
+    assert all("divide_ieee(v" in dispatch.source for dispatch in session.engine.latest.steps[0].run.dispatches)
+
+
+def test_logarithmic_buckets_change_where_onnxruntimes_do(net):
+    ratio = net.op("Div", net.input(np.arange(8, 600, dtype=f32)), f32(8))
+    share = net.op("Div", net.op("Log", ratio), f32(np.log(16)))
+    check_exact(net.model(net.op("Cast", net.op("Mul", share, f32(8)), to=7)), net.feed)

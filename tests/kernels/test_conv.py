@@ -73,7 +73,7 @@ def test_conv_transpose_output_shape():
 
 
 TILES = {
-    tiles.fitted(choose(1, rows, quads, steps), Target())
+    tiles.fitted(choose(1, rows, quads, steps), Target())._replace(branchless=steps > 4)
     for rows in (1, 8, 50, 3000, 200_000)
     for quads in (4, 16, 96)
     for steps in (1, 4, 40, 200)

@@ -53,6 +53,17 @@ def test_a_slow_adapter_is_not_used(costs, name, value):
     assert {record.provider for record in session.explain()} == {"cpu"}
 
 
+def test_a_small_float_network_stays_on_many_cores(costs, monkeypatch, net):
+    """onnxruntime takes 0.5 ms for it on sixteen, and an H100 0.7 ms."""
+    monkeypatch.setattr(cost.os, "cpu_count", lambda: 16)
+    x = net.op("Conv", net.input(net.normal(8, 3, 128, 128)), net.normal(32, 3, 3, 3))
+    for _ in range(3):
+        x = net.op("Relu", net.op("Conv", x, net.normal(32, 32, 3, 3), strides=[2, 2]))
+    session = qdq_ep.InferenceSession(net.model(net.op("GlobalAveragePool", x)))
+    session.run(None, net.feed)
+    assert "ms on the GPU" in session.explain()[-1].reason
+
+
 def test_a_small_island_joins_the_cpu_islands_around_it(costs):
     net = Net()
     pooled = net.qdq(net.op("GlobalAveragePool", convolutions(net, image(net), 4)))

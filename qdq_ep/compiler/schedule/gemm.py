@@ -11,6 +11,7 @@ from .tiles import Tile
 
 # A float sum that has grown large rounds small terms away, so a long one is taken in stretches. Both are in steps.
 _LONGEST_SUM, _STRETCH = 96, 64
+_MANY_ROUNDS = 3  # of a staged loop, beside which one more load of a tile is cheap
 
 
 class GemmKey(NamedTuple):
@@ -39,6 +40,7 @@ class Gemm(Spec[Tile]):
 
     def default(self, key: GemmKey, target: Target) -> Tile:
         tile = tiles.fitted(self.tile(key), target)
+        tile = tile._replace(branchless=tile.staged and key.steps >= _MANY_ROUNDS * tile.steps * tile.split)
         is_short = key.steps <= max(_LONGEST_SUM, _STRETCH * tile.split)
         return tile if self.is_integer or is_short else tile._replace(stretch=_STRETCH)
 

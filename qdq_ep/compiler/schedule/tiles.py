@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     split: int
     steps: int
     stretch: int = 0
+    branchless: bool = False
 
     @property
     def threads(self) -> int:

@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 import qdq_ep
 from qdq_ep.cpu.island import Oracle
 from qdq_ep.graph.graph import Graph
+from qdq_ep.graph.passes.tables import LOOKUP
 from qdq_ep.tools.compare.verdict import distance, verify
 
 f32 = np.float32
@@ -105,7 +106,8 @@ def weight_bytes(*islands):
 
 def is_one_table(session):
     (island,) = session.engine.gpu_islands
-    return kernels(session) == ["elementwise.map"] and len(island.programs.lowering.lookups) == 1
+    lookups = [step for step in island.programs.lowering.steps if step.op == LOOKUP]
+    return kernels(session) == ["elementwise.map"] and len(lookups) == 1
 
 
 def assert_on_gpu(session):

@@ -242,6 +242,10 @@ def ceil_div(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def round_up(size: Size, factor: int) -> Size:
     return ceil_div(size, factor) * factor
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .dims import Size
+from .dims import Size, power_of_two
 from .shader import Shader
 from .target import Target
 from .tensor import Tensor
@@ -28,7 +28,7 @@ class Numbers:
     def bucket(self, name: str, smallest: int = _SMALLEST_BUCKET) -> int:
         """An upper bound to choose by. For a size that varies it is a power of two, so that many shapes share it."""
         value = self._values[name]
-        return max(smallest, 1 << (value - 1).bit_length()) if name in self.varying else value
+        return max(smallest, power_of_two(value)) if name in self.varying else value
 
 
 class Spec(ABC, Generic[Config]):

@@ -17,7 +17,7 @@ from ..graph.passes.hoisting import hoist_quantizers
 from ..graph.passes.norms import widen_norms
 from ..graph.passes.quotients import mark_quotients
 from ..graph.passes.steps import OURS, Flow, Step, drop_unread
-from ..graph.passes.tables import LOOKUP, tabulate
+from ..graph.passes.tables import tabulate
 from ..ops.registry import OPS, Aliasing
 
 
@@ -67,10 +67,6 @@ class Lowering:
             steps = hoist_quantizers(graph, steps, set(island.outputs), self._rearranges)
         self.steps = steps
         self.shared = _shared_values(steps, island.outputs) if setting.fuses else set()
-
-    @property
-    def lookups(self) -> dict[ir.Node, Step]:
-        return {step.node: step for step in self.steps if step.op == LOOKUP}
 
     @property
     def compounds(self) -> dict[ir.Node, Step]:

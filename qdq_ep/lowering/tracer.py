@@ -146,7 +146,7 @@ class _Trace:
         if step.node in self._setting.tabled and step.op != LOOKUP:  # some refusal has broken its table
             check_kernel(self._graph, step.node)
         b, found = self._b, OPS[step.op]
-        b.opset = 0 if step.op[0] not in ("", OURS) else self._graph.opset
+        b.opset = self._graph.opset if step.op[0] in ("", OURS) else 0
         inputs: list[Any] = []
         for index, value in enumerate(step.inputs):
             inputs.append(value and (self._array(value) if index in found.known else self._tensor(value)))
@@ -210,8 +210,7 @@ class _Trace:
         found = self._found(value)
         if isinstance(found, np.ndarray):
             return found
-        is_integer = value.dtype in (dtypes.INT32, dtypes.INT64)
-        if found and is_integer and self._is_few(value) and all(map(hint, found.shape)):
+        if found and value.dtype in dtypes.INTEGERS and self._is_few(value) and all(map(hint, found.shape)):
             return self._as_symbols(str(value.name))
         producer = value.producer()
         if producer and producer in self._setting.on_host and value not in self._lowering.stated:

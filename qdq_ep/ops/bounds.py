@@ -36,6 +36,11 @@ def summed_unseen(sample: Sample) -> tuple[float, np.ndarray]:
     return 8 + 2 * sample.x.shape[-1] ** 0.5, sample.result.max(initial=0) + sample.result
 
 
+def absolute(sample: Sample) -> tuple[float, np.ndarray]:
+    """For a function whose error does not vanish where its result does."""
+    return 16, sample.result + 1
+
+
 def exponential(sample: Sample) -> tuple[float, np.ndarray]:
     return 16, sample.result * (1 + np.abs(np.log(np.maximum(sample.result, 1e-38))))
 

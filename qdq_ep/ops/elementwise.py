@@ -75,10 +75,11 @@ def arithmetic(function: str, b: Builder, left: Tensor, right: Tensor) -> Tensor
 add, subtract, multiply = (functools.partial(arithmetic, name) for name in ("add", "subtract", "multiply"))
 
 
-@op(
-    "Div", types=REALS | INTEGERS, fuses=True, rows_apart=True, bound=bounds.rounded,
-    exact_if=lambda node: node.outputs[0].dtype in INTEGERS,
-)  # fmt: skip
+def gives_integers(node: ir.Node) -> bool:
+    return node.outputs[0].dtype in INTEGERS
+
+
+@op("Div", types=REALS | INTEGERS, fuses=True, rows_apart=True, bound=bounds.rounded, exact_if=gives_integers)
 def divide(b: Builder, left: Tensor, right: Tensor, *, as_ieee: bool = False) -> Tensor:
     if left.dtype in INTEGERS:
         return b.apply("elementwise.divide_checked", left.dtype, left, right, checked=True)

@@ -103,7 +103,7 @@ def constant_of_shape(b: Builder, shape: np.ndarray, *, value: np.ndarray | None
     return expand_op(b, layout.constant(np.float32(0) if value is None else value.reshape(())), shape)
 
 
-@op("Range", types={INT32, INT64}, known={0, 1, 2})
+@op("Range", types=dtypes.INTEGERS, known={0, 1, 2})
 def arange(b: Builder, start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, result_type: ir.DataType) -> Tensor:
     first, last, step = start.item(), limit.item(), int(delta.item())
     require(step and all(-(2**31) < n < 2**31 for n in (first, last, step)), "it does not count in 32 bits")

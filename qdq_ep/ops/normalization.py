@@ -100,11 +100,7 @@ def _softmax(logarithm: bool, b: Builder, x: Tensor, *, axis: int | None = None)
     return softmax_along(b, x, (1 if is_old else -1) if axis is None else axis, is_old, logarithm)
 
 
-def _log_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
-    return 16, sample.result + 1
-
-
-for _name, _logarithm, _bound in (("Softmax", False, bounds.exponential), ("LogSoftmax", True, _log_bound)):
+for _name, _logarithm, _bound in (("Softmax", False, bounds.exponential), ("LogSoftmax", True, bounds.absolute)):
     op(_name, fuses=True, rows_apart=True, bound=_bound, cpu_passes=2)(functools.partial(_softmax, _logarithm))
 
 
@@ -156,7 +152,7 @@ def _unrounded(b: Builder, x: Tensor, *, parts: Sequence[Step], follow: Follow) 
     return follow(parts, {})
 
 
-for (_domain, _name), _bound in ((WIDE_NORM, root_mean_square_bound), (WIDE_SOFTMAX, _log_bound)):
+for (_domain, _name), _bound in ((WIDE_NORM, root_mean_square_bound), (WIDE_SOFTMAX, bounds.absolute)):
     op(_name, domains=[_domain], types=(), fuses=True, rows_apart=True, bound=_bound)(_unrounded)
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from .. import dtypes
 from ..compiler import layout
@@ -20,7 +19,7 @@ from ..compiler.target import Target
 from ..compiler.tensor import Tensor
 from ..dtypes import FLOAT, INT32, INT64, INTEGERS, REALS
 from . import bounds
-from .elementwise import call, compare, divide, filled, is_nan, logic, multiply, negate, where
+from .elementwise import call, compare, divide, filled, gives_integers, is_nan, logic, multiply, negate, where
 from .movement import positions, window
 from .registry import normalize_axis, op, require
 
@@ -133,10 +132,6 @@ def global_pool(kind: str, b: Builder, x: Tensor) -> Tensor:
     return reduce(kind, b, x, range(2, x.rank))
 
 
-def _is_integer(node: ir.Node) -> bool:
-    return node.outputs[0].dtype in INTEGERS
-
-
 for _name, _kind, _types, _bound in (
     ("ReduceMean", "mean", REALS, bounds.summed),
     ("ReduceL2", "l2", REALS, bounds.summed),
@@ -144,10 +139,10 @@ for _name, _kind, _types, _bound in (
     ("ReduceMax", "max", REALS | INTEGERS, None),
     ("ReduceMin", "min", REALS | INTEGERS, None),
 ):
-    _lower = functools.partial(_reduce_op, _kind)
-    op(_name, types=_types, known={1}, fuses=True, rows_apart=True, bound=_bound, exact_if=_is_integer, cpu_passes=2)(
-        _lower
-    )
+    op(
+        _name, types=_types, known={1}, fuses=True, rows_apart=True, bound=_bound, exact_if=gives_integers,
+        cpu_passes=2,
+    )(functools.partial(_reduce_op, _kind))  # fmt: skip
 for _name, _kind in (("GlobalAveragePool", "mean"), ("GlobalMaxPool", "max")):
     op(_name, rows_apart=True, bound=None if _kind == "max" else bounds.summed)(functools.partial(global_pool, _kind))
 
@@ -207,7 +202,7 @@ def _running_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
     return 8 + sample.x.shape[sample.others[0].item()] / 2, sample.on_magnitudes()
 
 
-@op("CumSum", types=REALS | INTEGERS, known={1}, rows_apart=True, bound=_running_bound, exact_if=_is_integer)
+@op("CumSum", types=REALS | INTEGERS, known={1}, rows_apart=True, bound=_running_bound, exact_if=gives_integers)
 def cumulative_sum(b: Builder, x: Tensor, along: np.ndarray, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
     require(along.size == 1, "it has more than one axis")
     axis = normalize_axis(along.item(), x.rank)

@@ -19,26 +19,22 @@ def _call(function: str, b: Builder, *arguments: Tensor) -> Tensor:
     return b.apply(f"transcendental.{function}", FLOAT, *arguments, exact=False)
 
 
-def _wave_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
-    return 16, sample.result + 1
-
-
 def _tangent_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
     return 16, (sample.result + 1) ** 2
 
 
 _FUNCTIONS = {
-    "Sin": ("sine", _wave_bound),
-    "Cos": ("cosine", _wave_bound),
+    "Sin": ("sine", bounds.absolute),
+    "Cos": ("cosine", bounds.absolute),
     "Tan": ("tangent", _tangent_bound),
-    "Asin": ("arc_sine", _wave_bound),
-    "Acos": ("arc_cosine", _wave_bound),
-    "Atan": ("arc_tangent", _wave_bound),
+    "Asin": ("arc_sine", bounds.absolute),
+    "Acos": ("arc_cosine", bounds.absolute),
+    "Atan": ("arc_tangent", bounds.absolute),
     "Sinh": ("hyperbolic_sine", bounds.exponential),
     "Cosh": ("hyperbolic_cosine", bounds.exponential),
-    "Asinh": ("area_sine", _wave_bound),
-    "Acosh": ("area_cosine", _wave_bound),
-    "Atanh": ("area_tangent", _wave_bound),
+    "Asinh": ("area_sine", bounds.absolute),
+    "Acosh": ("area_cosine", bounds.absolute),
+    "Atanh": ("area_tangent", bounds.absolute),
     "Softplus": ("softplus", bounds.activation),
     "Mish": ("mish", bounds.activation),
 }

@@ -72,12 +72,13 @@ def test_silu_with_a_quantized_sigmoid_is_one_table():
 
 
 def test_a_table_cannot_pass_through_a_node_on_the_cpu(net, monkeypatch):
-    monkeypatch.delitem(OPS, ("", "Sin"))
+    for op_type in ("Sin", "Cos"):
+        monkeypatch.delitem(OPS, ("", op_type))
     shared = net.op("Sin", net.activations(3, 30))
     model = net.model(shared, net.q(net.op("Cos", shared)))
     session = qdq_ep.InferenceSession(model, placement="all")
     assert_identical(session.run(None, net.feed)[1], oracle(model, net.feed)[1])
-    assert [record.provider for record in session.explain()] == ["wgpu", "cpu", "wgpu", "wgpu"]
+    assert [record.provider for record in session.explain()] == ["wgpu", "cpu", "cpu", "wgpu"]
 
 
 FLOAT_OPS = """Relu Neg Abs Floor Ceil Round Sqrt Reciprocal Exp Log Sigmoid Tanh Erf HardSwish HardSigmoid LeakyRelu

@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from ..address import Space
-from ..dims import Size, product
+from ..dims import Size, power_of_two, product
 from ..layout import QUAD
 from ..shader import Shader
 from ..spec import Context, Numbers, Spec
@@ -85,7 +85,7 @@ class Attention(Spec[AttentionTile]):
         return AttentionKey(queries, sizes.bucket("keys"))
 
     def _tile(self, staged: bool, own_rows: int, row_threads: int, key_threads: int) -> AttentionTile:
-        value_threads = min(key_threads, _power_of_two(-(-self._widths[1] // QUAD)))
+        value_threads = min(key_threads, power_of_two(-(-self._widths[1] // QUAD)))
         return AttentionTile(staged, own_rows, row_threads, key_threads, value_threads)
 
     def _workgroup_bytes(self, tile: AttentionTile) -> int:
@@ -102,7 +102,7 @@ class Attention(Spec[AttentionTile]):
 
     def default(self, key: AttentionKey, target: Target) -> AttentionTile:
         if not key.queries:
-            return self._tile(False, 1, 1, min(256, max(32, _power_of_two(-(-key.keys // QUAD)))))
+            return self._tile(False, 1, 1, min(256, max(32, power_of_two(-(-key.keys // QUAD)))))
         tile = _SMALL if key.queries < _MANY_QUERIES else _NARROW if max(self._widths) <= 32 else _WIDE
         return self._fitted(*tile, target)
 
@@ -112,7 +112,3 @@ class Attention(Spec[AttentionTile]):
 
     def workgroups(self, sizes: Numbers, config: AttentionTile) -> int:
         return sizes["heads"] * -(-sizes["rows"] // (config.own_rows * config.row_threads))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

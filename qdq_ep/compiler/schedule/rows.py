@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..address import Space
-from ..dims import Size, multiple_of, same
+from ..dims import Size, multiple_of, power_of_two, same
 from ..layout import QUAD
 from ..shader import Shader
 from ..spec import Context, Numbers, Spec
@@ -22,7 +22,7 @@ class RowsConfig(NamedTuple):
 
 
 def _sharing(quads: int, quads_per_thread: int) -> RowsConfig:
-    row_threads = min(_MOST_THREADS, 1 << (-(-quads // quads_per_thread) - 1).bit_length())
+    row_threads = min(_MOST_THREADS, power_of_two(-(-quads // quads_per_thread)))
     return RowsConfig(max(_FEWEST_THREADS, row_threads), row_threads, -(-quads // row_threads))
 
 

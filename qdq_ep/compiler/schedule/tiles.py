@@ -5,6 +5,7 @@ The thresholds and weights come from timing up to thirty tiles on each of 200 sh
 
 from typing import NamedTuple
 
+from ..dims import power_of_two
 from ..target import Target
 
 _BUSY_THREADS = 40_000  # enough to hide the latency of memory
@@ -71,7 +72,7 @@ def for_packed(batches: int, rows: int, quads: int, steps: int) -> Tile:
 
 
 def _with_depth(tile: Tile, steps: int) -> Tile:
-    return tile._replace(steps=min(tile.steps, 1 << (steps - 1).bit_length()))
+    return tile._replace(steps=min(tile.steps, power_of_two(steps)))
 
 
 def for_few_results(batches: int, rows: int, quads: int, steps: int) -> Tile | None:
@@ -117,7 +118,7 @@ def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
 
 def for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:
     """Loading the left operand is most of the work, so every thread loads one step of one row."""
-    split = min(16, 1 << (-(-steps // 2) - 1).bit_length())
+    split = min(16, power_of_two(-(-steps // 2)))
     return Tile(True, 4, 1, max(2, 16 // split), 8, split, 2)
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ... import dtypes
 from ..graph import Graph
-from .steps import OURS, Flow, Step, compound
+from .steps import OURS, Flow, Step, chain_to, compound
 
 ATTENTION = OURS, "Attention"
 _PASSING = ("Cast", "Identity", "Reshape")
@@ -21,15 +21,13 @@ def _float_step(flow: Flow, value: ir.Value | None, *op_types: str, readers: int
     return flow.private(value, *op_types, readers=readers) if value and value.dtype in dtypes.REALS else None
 
 
-def _scoring(flow: Flow, value: ir.Value | None, room: int = _LONGEST_SCORING) -> list[Step] | None:
+def _scoring(flow: Flow, scores: ir.Value | None) -> list[Step] | None:
     """From a product to this value."""
-    step = _float_step(flow, value, "MatMul", *_SCORING)
-    if not step or not room:
-        return None
-    if step.op[1] == "MatMul":
-        return [step]
-    earlier = next(filter(None, (_scoring(flow, source, room - 1) for source in step.inputs)), None)
-    return earlier and [*earlier, step]
+
+    def link(value: ir.Value) -> Step | None:
+        return _float_step(flow, value, "MatMul", *_SCORING)
+
+    return chain_to(scores, link, lambda step: step.op[1] == "MatMul", _LONGEST_SCORING)
 
 
 def _nan_to_zero(graph: Graph, flow: Flow, value: ir.Value | None) -> list[Step]:

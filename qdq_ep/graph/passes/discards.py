@@ -8,21 +8,19 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ... import dtypes
-from .steps import OURS, Flow, Step, compound
+from .steps import OURS, Flow, Step, chain_to, compound
 
 CHOSEN_CAST = OURS, "ChosenCast"
 _BETWEEN = ("Add", "Sub", "Mul", "Min", "Max", "Cast")
 _LONGEST = 5  # steps
 
 
-def _from_a_cast(flow: Flow, value: ir.Value | None, room: int = _LONGEST) -> list[Step] | None:
-    step = flow.producers.get(value) if value and value.dtype in dtypes.INTEGERS else None
-    if not step or not room or step.op[0] or step.op[1] not in _BETWEEN:
-        return None
-    if step.reads[0].dtype in dtypes.FLOATS:
-        return [step]
-    earlier = next(filter(None, (_from_a_cast(flow, source, room - 1) for source in step.inputs)), None)
-    return earlier and [*earlier, step]
+def _from_a_cast(flow: Flow, chosen: ir.Value | None) -> list[Step] | None:
+    def link(value: ir.Value) -> Step | None:
+        step = flow.producers.get(value) if value.dtype in dtypes.INTEGERS else None
+        return step if step and not step.op[0] and step.op[1] in _BETWEEN else None
+
+    return chain_to(chosen, link, lambda step: step.reads[0].dtype in dtypes.FLOATS, _LONGEST)
 
 
 def _choice(flow: Flow, last: Step) -> Step | None:

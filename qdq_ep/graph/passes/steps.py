@@ -1,7 +1,7 @@
 """What the tracer follows: an island's nodes, as the passes have left them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +65,19 @@ class Flow:
         if not step or not value or step.op[0] or step.op[1] not in op_types or value in self._outputs:
             return None
         return step if len(self._readers[value]) == readers else None
+
+
+def chain_to(
+    value: ir.Value | None, link: Callable[[ir.Value], Step | None], is_first: Callable[[Step], bool], longest: int
+) -> list[Step] | None:
+    """The steps from a first one to this value. `link` gives the producer of a value, if a chain may go through it."""
+    step = link(value) if value and longest else None
+    if not step:
+        return None
+    if is_first(step):
+        return [step]
+    earlier = next(filter(None, (chain_to(source, link, is_first, longest - 1) for source in step.inputs)), None)
+    return earlier and [*earlier, step]
 
 
 def compound(op: tuple[str, str], parts: Sequence[Step], inputs: Sequence[ir.Value | None], **given: Any) -> Step:

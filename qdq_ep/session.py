@@ -27,6 +27,7 @@ from .runtime.feeds import unknown_name
 from .runtime.profiling import Profiler
 from .runtime.providers import PROVIDER, ProviderOptions, Providers, split_providers
 from .runtime.settings import Settings
+from .runtime.shortcuts import Shortcuts
 from .runtime.variants import Variants
 
 _ASYNC_THREADS = 4
@@ -83,6 +84,7 @@ class InferenceSession:
         tensors = [slot.tensor for slot in slots(loaded.model)]
         self.variants = Variants(loaded._replace(options=settings.options), settings)
         self.engine = self._default = self.variants.default  # `engine` is that of the latest run
+        self._shortcuts = Shortcuts(self._default)
         take_checksums(tensors)  # last, since the CPU islands have read their own
         self._settings = settings
         self._adapters: Adapters | None = None
@@ -122,7 +124,14 @@ class InferenceSession:
         run_options: onnxruntime.RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all. No other is computed. They belong to the caller: no later run changes them."""
-        return self._run(output_names, input_feed, run_options)
+        may_carry_weights = run_options and self.variants.overridable
+        if not may_carry_weights and (results := self._shortcuts.run(output_names, input_feed, run_options)):
+            self.engine = self._default
+            return results
+        results = self._run(output_names, input_feed, run_options)
+        if not self.variants.chooses_branches:
+            self._shortcuts.learn(output_names, input_feed)
+        return results
 
     def run_async(
         self,
@@ -218,6 +227,7 @@ class InferenceSession:
     def close(self) -> None:
         """Free the model's memory, on the GPU and on the host. Outputs stay valid, those on the GPU too."""
         self.end_profiling()
+        self._shortcuts.clear()
         self.variants.close()
         self._workers.shutdown(wait=False)
         self._source = b""

@@ -46,6 +46,12 @@ class CpuIsland:
         return [segment.node for segment in self._segments or () if isinstance(segment, ReferenceNode)]
 
     @property
+    def only_segment(self) -> OrtSegment | None:
+        """Where onnxruntime runs all of it as one model."""
+        segments = self._segments or []
+        return segments[0] if len(segments) == 1 and isinstance(segments[0], OrtSegment) else None
+
+    @property
     def sessions(self) -> list[onnxruntime.InferenceSession]:
         return [wrapper.session for wrapper in self.ort_sessions]
 

@@ -111,8 +111,8 @@ class OrtSegment:
     ) -> None:
         self._graph, self._nodes, self._setup = graph, _with_deferred(graph, nodes), setup
         self.outputs = outputs
-        self._inputs = {str(value.name): value for value in graph.boundary(nodes)}
-        self._infos = [_input_info(graph, v, examples.get(v), setup.literal) for v in self._inputs.values()]
+        self.inputs = {str(value.name): value for value in graph.boundary(nodes)}
+        self._infos = [_input_info(graph, v, examples.get(v), setup.literal) for v in self.inputs.values()]
         self._empties = Empties(graph, self._nodes, fused=not setup.literal)
         self._lock = threading.Lock()
         self.sessions = [self._open(careful=False)]
@@ -160,13 +160,17 @@ class OrtSegment:
                 self.sessions.append(self._open(careful=True))
         return self.sessions[1]
 
+    def run_plainly(self, feed: Mapping[str, Any], run_options: onnxruntime.RunOptions | None) -> list[Any]:
+        """For a feed with no empty tensor. Where one arises on the way, it may raise OrtError, and `run` is needed."""
+        return self.sessions[0].run(feed, run_options or self._quiet)
+
     def run(self, values: Mapping[ir.Value, Any], run_options: onnxruntime.RunOptions | None) -> list[Any]:
         """The outputs, perhaps followed by others."""
-        feed = {name: values[value] for name, value in self._inputs.items()}
-        empty = tuple([self._inputs[name] for name, x in feed.items() if getattr(x, "size", 1) == 0])
+        feed = {name: values[value] for name, value in self.inputs.items()}
+        empty = tuple([self.inputs[name] for name, x in feed.items() if getattr(x, "size", 1) == 0])
         if not (empty and self._empties.reach_a_kernel(empty)):
             try:
-                return self.sessions[0].run(feed, run_options or self._quiet)
+                return self.run_plainly(feed, run_options)
             except OrtError as error:
                 # Some fused float kernels refuse an empty tensor that their parts take.
                 if GUARD not in str(error) and (not empty or self._setup.literal):

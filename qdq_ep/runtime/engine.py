@@ -125,6 +125,16 @@ class Engine:
             if on_gpu := self._on_gpu.get(island):
                 on_gpu.trim()
 
+    def outputs(self, names: Sequence[str] | None) -> Sequence[ir.Value]:
+        return [self._outputs[name] for name in names] if names else self.graph.outputs
+
+    def lasting_route(self, outputs: Sequence[ir.Value], feed: Mapping[str, Any]) -> Route | None:
+        """The one that such inputs will always take. A heavy model's can change, and then closes its islands."""
+        if self._routes.is_heavy:
+            return None
+        route = self._routes.find(self._routes.select(outputs), self.feeds.check(feed).values(), ())
+        return route if route.is_settled else None
+
     def run(
         self, feed: Mapping[str, Any], names: Sequence[str] | None = None,
         run_options: onnxruntime.RunOptions | None = None, kept: Kept = NONE_KEPT,
@@ -132,7 +142,7 @@ class Engine:
         """The named outputs, or all. Those in `kept` stay on the GPU, if a GPU island makes them."""
         self.check_usable()
         routes, inputs = self._routes, self.feeds.check(feed).values()
-        outputs = [self._outputs[name] for name in names] if names else self.graph.outputs
+        outputs = self.outputs(names)
         selection = routes.select(outputs)
         for idle in self._recent.use(selection):
             self._cool(idle)

@@ -27,7 +27,8 @@ class Route:
 
 
 @functools.lru_cache(maxsize=_REMEMBERED_FAMILIES)
-def _bits(shape: tuple[int, ...]) -> tuple[int, ...]:
+def size_class(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The same for shapes whose sizes round up to the same powers of two."""
     return tuple(size and (2 * size - 1).bit_length() for size in shape)
 
 
@@ -40,7 +41,7 @@ class Family(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Collection[Any], kept: Iterable[str]) -> "Family":
-        sizes = [_bits(getattr(x, "shape", ())) for x in inputs]
+        sizes = [size_class(getattr(x, "shape", ())) for x in inputs]
         return cls(tuple(sizes), tuple([type(x) is GpuArray for x in inputs]), tuple(kept))
 
     @property

@@ -27,8 +27,8 @@ class _Variant:
         self._inlined: dict[Graph, Engine] = {branches.graph: self.whole}
         self._recent = Recent[Engine]()
         has_work = self.whole.device and any(map(record_of, branches.graph.model.graph.all_nodes()))
-        self._chooses = bool(has_work and branches.can_choose)
-        if not self._chooses or branches.graph.has_doubtful_nodes:
+        self.chooses = bool(has_work and branches.can_choose)
+        if not self.chooses or branches.graph.has_doubtful_nodes:
             self.whole.open_cpu_islands()
 
     @property
@@ -36,7 +36,7 @@ class _Variant:
         return list(dict.fromkeys(list(self._inlined.values())))
 
     def engine_for(self, inputs: Checked) -> Engine:
-        if not self._chooses:
+        if not self.chooses:
             return self.whole
         self.whole.check_usable()
         graph = self.branches.graph_for(inputs)
@@ -62,7 +62,7 @@ class Variants:
         self._loaded, self._settings = loaded, settings
         self.overridable = frozenset(str(value.name) for value in overridable(loaded.model))
         self._default = _Variant(Branches(loaded.copy() if self.overridable else loaded), settings)
-        self.default = self._default.whole
+        self.default, self.chooses_branches = self._default.whole, self._default.chooses
         self._overriding: dict[frozenset[str], _Variant] = {}
         self._lock = threading.Lock()
 

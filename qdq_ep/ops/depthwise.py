@@ -108,7 +108,7 @@ class Separable(Gemm):
         if anchor is None or not isinstance(inner := anchor.specs[0][0], Depthwise) or inner.weights.taps > 9:
             return None
         is_plain = weights.groups == 1 and not weights.zero and not inner.weights.zero
-        if not is_plain or b.bindings(codes) + 4 > b.target.storage_bindings:
+        if not is_plain or weights.steps > tiles.SEPARABLE_STEPS or b.bindings(codes) + 4 > b.target.storage_bindings:
             return None
         fused = cls(inner, anchor, gemm.to_signed(b, codes, codes.dtype), weights)
         return fused if anchor in walk(fused.codes) and b.may_hold(fused.fork()[0]) else None
@@ -128,11 +128,8 @@ class Separable(Gemm):
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.codes, self.inner.space, {self.inner_sums: "value"})
-        return {"weights": shader.bind(self.weights.buffer, "vec4u"), **self.inner.define(shader)}
+        weights = shader.bind(self.weights.buffer, "vec4u")
+        return {"weights": weights, "row_words": QUAD * self.weights.steps, **self.inner.define(shader)}
 
     def tile(self, key: GemmKey) -> Tile:
         return tiles.for_separable(*key)
-
-    def candidates(self, key: GemmKey, target: Target) -> Iterator[Tile]:
-        """Its default goes by the depth alone."""
-        return (self.default(key._replace(steps=steps), target) for steps in (2, 4, 8, 16, 32))

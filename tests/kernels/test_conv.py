@@ -1,5 +1,7 @@
 """Convolution units and their epilogues."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -106,6 +108,19 @@ def test_a_small_depthwise_runs_inside_the_next_1x1(channels, columns, stride, d
     y = net.op("Conv", x, w, net.normal(channels), group=channels, strides=[stride] * 2, pads=[1] * 4)
     y = net.op("Conv", net.qdq(net.op("Relu", y), 0.03, dtype(11)), net.weights(columns, channels, 1, 1))
     assert [k for k in kernels(check(net.model(net.q(y)), net.feed)) if k.startswith("conv")] == ["conv.separable"]
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [(2048, "conv.separable"), (2049, "conv.depthwise")])
+def test_a_depthwise_is_fused_only_while_its_rows_fit_workgroup_memory(net, channels, kernel):
+    y = net.op("Conv", net.activations(1, channels, 5, 5), net.weights(channels, 1, 3, 3), group=channels)
+    y = net.op("Conv", net.qdq(y), net.weights(8, channels, 1, 1))
+    assert kernel in kernels(check(net.model(net.q(y)), net.feed))
+
+
+def test_every_separable_tile_fits_the_least_workgroup_memory():
+    for rows, quads, steps in itertools.product((1, 49, 5000), (1, 5, 9, 80), range(1, tiles.SEPARABLE_STEPS + 1)):
+        tile = tiles.for_separable(1, rows, quads, steps)
+        assert tile.workgroup_bytes + 16 * steps * tile.rows * tile.row_threads <= Target().workgroup_bytes
 
 
 def test_batch_norm_activation_and_residual_are_the_epilogue():

@@ -13,6 +13,8 @@ _STAGED_RESULTS = 180_000  # quads; from here on, tiles large enough to share lo
 _PARTIAL_SUMS = 1024  # quads in workgroup memory
 _UNITS = 132  # that run workgroups side by side
 _LONG_DEPTH = 8  # steps for one thread
+_FEW_SEPARABLE_RESULTS = 5000  # quads; wide tiles of so few would leave units idle
+SEPARABLE_STEPS = 128
 
 
 class Tile(NamedTuple):
@@ -117,9 +119,15 @@ def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
 
 
 def for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:
-    """Loading the left operand is most of the work, so every thread loads one step of one row."""
-    split = min(16, power_of_two(-(-steps // 2)))
-    return Tile(True, 4, 1, max(2, 16 // split), 8, split, 2)
+    """Computing the left rows is most of the work, so a full workgroup shares few of them.
+
+    Up to SEPARABLE_STEPS, they take no more than half of the least workgroup memory that WebGPU allows.
+    """
+    widest = 8 if steps > 32 and rows * quads <= _FEW_SEPARABLE_RESULTS else 16
+    quad_threads = max(4, min(widest, power_of_two(quads)))
+    split = min(max(2, power_of_two(-(-steps // 2))), 256 // quad_threads, 32)
+    own_steps = min(4, power_of_two(-(-steps // split)))
+    return Tile(False, 2, 1, 256 // (quad_threads * split), quad_threads, split, own_steps)
 
 
 def fitted(tile: Tile, target: Target) -> Tile:

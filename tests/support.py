@@ -1,6 +1,9 @@
 """Builds small models, and checks that they ran on the GPU and ran right."""
 
 import itertools
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import onnx
@@ -143,3 +146,18 @@ def check_exact(model, *feeds, placement="all"):
         for ours, expected in zip(outputs, oracle(model, feed), strict=True):
             assert_identical(ours, expected)
     return session
+
+
+def in_a_process(script, model, tmp_path):
+    """For what would spoil the device that the other tests share. The script has `model`, `x` and `session`."""
+    (tmp_path / "model.onnx").write_bytes(model)
+    prologue = """
+        import os, warnings, numpy as np, pytest, qdq_ep
+        model, x = "model.onnx", np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
+        session = qdq_ep.InferenceSession(model, placement="all")
+        expected = session.run(None, {"x": x})
+        assert session.explain()[0].kernel
+    """
+    command = [sys.executable, "-c", textwrap.dedent(prologue) + textwrap.dedent(script)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr

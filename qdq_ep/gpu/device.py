@@ -74,7 +74,7 @@ class Device:
         if checks_bounds:  # the checks take a binding of their own
             required[_BINDINGS] = min(self.target.storage_bindings + 1, adapter.limits[_BINDINGS])
             self.target = self.target._replace(storage_bindings=required[_BINDINGS] - 1)
-        self._is_threaded = adapter.info["backend_type"] != "OpenGL"
+        self.is_threaded = adapter.info["backend_type"] != "OpenGL"
         self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
         self._workers.submit(library.preload)  # while the driver starts
         with gpu_faults():
@@ -86,7 +86,7 @@ class Device:
         self.process = os.getpid()
         # OpenGL has one context, which wgpu locks with a timeout and a panic.
         self.exclusive: contextlib.AbstractContextManager = (
-            contextlib.nullcontext() if self._is_threaded else threading.RLock()
+            contextlib.nullcontext() if self.is_threaded else threading.RLock()
         )
         self._buffers: weakref.WeakSet[wgpu.GPUBuffer] = weakref.WeakSet()
         self._buffers_lock = threading.Lock()
@@ -113,7 +113,7 @@ class Device:
 
     def start(self, work: Callable[[], T]) -> Callable[[], T]:
         """Begins `work`, and gives a function that waits for its result."""
-        if self._is_threaded:
+        if self.is_threaded:
             return self._workers.submit(work).result
         result = work()
         return lambda: result

@@ -4,7 +4,6 @@ import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,11 +14,13 @@ from .. import dtypes
 from ..compiler.buffers import STATUS, Buffer, Temporary
 from ..compiler.kernel import Dispatch, Kernel
 from ..compiler.program import Plan, Program
-from ..errors import Cause, Declined
+from ..errors import Declined
 from .checking import assert_no_strays
 from .commands import STATUS_BYTES, Copy, Extents, Recording
 from .device import UNIFORM, Device, Pipeline, gpu_faults, padded
 from .memory import Memory, Placed
+from .next_run import NextRun
+from .readback import Readback
 from .resident import GpuArray, Storage, WhileAlive, abandon
 
 # The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
@@ -42,6 +43,10 @@ class _Edges(NamedTuple):
     uploads: dict[Buffer, np.ndarray]
     placed: dict[Buffer, Storage]
     kept: dict[str, GpuArray]
+
+    @property
+    def upload_bytes(self) -> int:
+        return sum([data.size for data in self.uploads.values()])
 
 
 @dataclass
@@ -82,12 +87,15 @@ class Runner:
         self._pipelines: weakref.WeakKeyDictionary[Dispatch, Pipeline] = weakref.WeakKeyDictionary()
         self._tables: tuple[np.ndarray, dict[Buffer, np.ndarray]] | None = None
         self._strays = device.buffer(4) if device.checks_bounds else None
+        self._next_run = NextRun(device)
+        self._mapping: wgpu.GPUPromise | None = None  # of a readback, until it is done
 
     def trim(self) -> None:
         """Free everything but the weights."""
         self.memory.trim()
         self._tables = None
         self._forget_bindings()
+        self._next_run.release()
 
     def _forget_bindings(self) -> None:
         for program, loaded in list(self._loaded.items()):
@@ -173,6 +181,7 @@ class Runner:
 
     def stage(self, piece: Piece) -> Staged:
         """Put everything that a plan reads on the device."""
+        self._next_run.release()
         edges = self._edges(piece, {})
         staged = self._bind(piece.plan, self._load(piece.plan, edges.placed), edges.placed)
         self._upload(piece.plan.program, edges)
@@ -215,62 +224,63 @@ class Runner:
         loaded.commands.put(key, commands, storages)
         return commands
 
-    def _submit(self, plan: Plan, index: int, edges: _Edges) -> _Commands:
-        """wgpu never frees a finished command buffer that is not submitted, so it is finished only now."""
+    def _may_repeat(self, plan: Plan, edges: _Edges) -> bool:
+        """Whether it can run once more for nothing: on no memory of the caller's, and trusting no table in a slot."""
+        is_contained = not (edges.placed or edges.kept or plan.program.tables or self._strays)
+        return is_contained and self.device.is_threaded and edges.upload_bytes > 0  # an upload finds a lost device
+
+    def _submit(self, plan: Plan, index: int, edges: _Edges, ready: wgpu.GPUCommandBuffer | None) -> _Commands:
         commands = self._commands(plan, index, edges)
-        encoder, commands.encoder = commands.encoder or commands.recording.encode(self.device.handle), None
-        is_long = sum(data.size for data in edges.uploads.values()) >= _LONG_UPLOAD
-        finished = self.device.start(encoder.finish) if is_long else encoder.finish
-        self._upload(plan.program, edges)
-        self.device.queue.submit([finished()])
+        if ready:
+            self._upload(plan.program, edges)
+        else:
+            encoder, commands.encoder = commands.encoder or commands.recording.encode(self.device.handle), None
+            finished = self.device.start(encoder.finish) if edges.upload_bytes >= _LONG_UPLOAD else encoder.finish
+            self._upload(plan.program, edges)
+            ready = finished()
+        self.device.queue.submit([ready])
         return commands
+
+    def _wait_for(self, commands: _Commands) -> wgpu.GPUCommandBuffer | None:
+        """Maps the readback. Returns the next run's commands, if they were worth finishing meanwhile."""
+        self._mapping, ready = commands.readback.map_async(wgpu.MapMode.READ), None
+        if commands.encoder and self._next_run.is_likely:
+            ready, commands.encoder = commands.encoder.finish(), None
+        self._mapping.sync_wait()
+        self._mapping = None
+        return ready
+
+    def _run(self, pieces: Sequence[Piece], kept: Kept) -> dict[str, Any]:
+        device, plans, submitted = self.device, [piece.plan for piece in pieces], []
+        for index, piece in enumerate(pieces):
+            edges = self._edges(piece, kept if len(pieces) == 1 else {})
+            may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
+            ready = self._next_run.take(piece.plan if may_repeat else None)
+            submitted.append(self._submit(piece.plan, index, edges, ready))
+        if self._strays:
+            assert_no_strays(device.queue, self._strays, [d.kernel.spec.template for d in plans[0].dispatches])
+        readback = Readback(device, plans, submitted[0].regions)
+        for commands in submitted:  # the next run is encoded while the GPU works on this one
+            if commands.will_recur:
+                commands.encoder = commands.recording.encode(device.handle)
+        for plan, commands in zip(plans, submitted):
+            if plan.program.has_status or commands.regions:
+                ready = self._wait_for(commands)
+                readback.collect(plan, commands.readback, commands.regions)
+                if may_repeat:
+                    self._next_run.keep(ready)
+        return readback.results() | edges.kept
 
     def run(self, pieces: Sequence[Piece], kept: Kept = NONE_KEPT) -> dict[str, Any]:
         """Outputs of several pieces are joined along their first axis, so only those of a single one can be kept."""
-        device, waiting = self.device, None
         try:
-            with device.exclusive, gpu_faults():
-                plans, submitted = [piece.plan for piece in pieces], []
-                for index, piece in enumerate(pieces):
-                    edges = self._edges(piece, kept if len(pieces) == 1 else {})
-                    submitted.append(self._submit(piece.plan, index, edges))
-                if self._strays:
-                    assert_no_strays(device.queue, self._strays, [d.kernel.spec.template for d in plans[0].dispatches])
-                results = {name: _allocate_result(name, plans) for name in submitted[0].regions}
-                for commands in submitted:  # the next run is encoded while the GPU works on this one
-                    if commands.will_recur:
-                        commands.encoder = commands.recording.encode(device.handle)
-                done = dict.fromkeys(results, 0)
-                for plan, commands in zip(plans, submitted):
-                    if plan.program.has_status or results:
-                        waiting = commands.readback.map_async(wgpu.MapMode.READ)
-                        waiting.sync_wait()
-                        self._collect(plan, commands, results, done)
-                return results | edges.kept
+            with self.device.exclusive, gpu_faults():
+                return self._run(pieces, kept)
         except Declined:
             raise
         except BaseException:
             # An interrupted run may leave a buffer mapped, which the next submit would abort on.
-            abandon(waiting)
+            abandon(self._mapping)
+            self._mapping = None
             self.trim()
             raise
-
-    def _collect(self, plan: Plan, commands: _Commands, results: dict[str, Any], done: dict[str, int]) -> None:
-        data = np.frombuffer(commands.readback.read_mapped(copy=False), np.uint8)
-        gave_up = plan.program.has_status and data[0]
-        for name, region in commands.regions.items():
-            count = prod(plan.output_shapes[name])
-            values = dtypes.from_storage(data[region], plan.program.outputs[name].dtype, count)
-            self.device.copy(results[name].reshape(-1)[done[name] : done[name] + count], values)
-            done[name] += count
-        commands.readback.unmap()
-        if gave_up:
-            reason = "an index is out of range, or an int64 result does not fit the 32-bit integers of WGSL"
-            raise Declined(reason, Cause.INT64)
-
-
-def _allocate_result(name: str, plans: list[Plan]) -> np.ndarray:
-    shape = plans[0].output_shapes[name]
-    if len(plans) > 1:
-        shape = (sum(plan.output_shapes[name][0] for plan in plans), *shape[1:])
-    return np.empty(shape, plans[0].program.outputs[name].dtype.numpy())

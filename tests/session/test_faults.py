@@ -3,15 +3,13 @@
 import itertools
 import os
 import signal
-import subprocess
 import sys
-import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import wgpu
-from support import kernels
+from support import in_a_process, kernels
 
 import qdq_ep
 from qdq_ep import AdapterError, FallbackWarning, InferenceSession
@@ -50,21 +48,6 @@ def test_without_fallback_a_failure_is_an_error(session, fault, net, monkeypatch
     monkeypatch.undo()
     assert_right(session.run(None, {"x": x}), x)
     assert kernels(session)
-
-
-def in_a_process(script, model, tmp_path):
-    """For what would spoil the device that the other tests share. The script has `model`, `x` and `session`."""
-    (tmp_path / "model.onnx").write_bytes(model)
-    prologue = """
-        import os, warnings, numpy as np, pytest, qdq_ep
-        model, x = "model.onnx", np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
-        session = qdq_ep.InferenceSession(model, placement="all")
-        expected = session.run(None, {"x": x})
-        assert session.explain()[0].kernel
-    """
-    command = [sys.executable, "-c", textwrap.dedent(prologue) + textwrap.dedent(script)]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_lost_device(two_islands, tmp_path):
@@ -118,7 +101,8 @@ def interrupted(run, call):
     calls, package = itertools.count(), str(Path(qdq_ep.__file__).parent)
 
     def trace(frame, event, argument):
-        if frame.f_code.co_filename.startswith(package) and next(calls) == call:
+        is_a_call = frame.f_code.co_name != "<genexpr>"  # one that is being collected would swallow the exception
+        if is_a_call and frame.f_code.co_filename.startswith(package) and next(calls) == call:
             raise KeyboardInterrupt
 
     previous = sys.gettrace()

@@ -1,0 +1,43 @@
+"""The arrays that a run returns, filled from the mapped memory of each of its pieces in turn."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+import numpy as np
+import wgpu
+
+from .. import dtypes
+from ..compiler.program import Plan
+from ..errors import Cause, Declined
+from .device import Device
+
+
+def _allocate(name: str, plans: Sequence[Plan]) -> np.ndarray:
+    shape = plans[0].output_shapes[name]
+    if len(plans) > 1:
+        shape = (sum(plan.output_shapes[name][0] for plan in plans), *shape[1:])
+    return np.empty(shape, plans[0].program.outputs[name].dtype.numpy())
+
+
+class Readback:
+    def __init__(self, device: Device, plans: Sequence[Plan], names: Iterable[str]) -> None:
+        self._device, self._gave_up = device, False
+        self._arrays = {name: _allocate(name, plans) for name in names}
+        self._unfilled = {name: array.reshape(-1) for name, array in self._arrays.items()}
+
+    def collect(self, plan: Plan, mapped: wgpu.GPUBuffer, regions: Mapping[str, slice]) -> None:
+        """It unmaps the buffer."""
+        data = np.frombuffer(mapped.read_mapped(copy=False), np.uint8)
+        self._gave_up |= plan.program.has_status and bool(data[0])
+        for name, region in regions.items():
+            count, unfilled = prod(plan.output_shapes[name]), self._unfilled[name]
+            values = dtypes.from_storage(data[region], plan.program.outputs[name].dtype, count)
+            self._device.copy(unfilled[:count], values)
+            self._unfilled[name] = unfilled[count:]
+        mapped.unmap()
+
+    def results(self) -> dict[str, np.ndarray]:
+        if self._gave_up:
+            reason = "an index is out of range, or an int64 result does not fit the 32-bit integers of WGSL"
+            raise Declined(reason, Cause.INT64)
+        return self._arrays

@@ -65,6 +65,11 @@ def quad_element(dtype: DataType) -> str:
     return {32: "vec4u", 16: "vec2u"}.get(dtypes.storage_bits(dtype), "u32")
 
 
+def quad_type(dtype: DataType) -> str:
+    """The WGSL type in which kernels compute on a quad."""
+    return "vec4f" if dtypes.is_float(dtype) else "vec4i"
+
+
 def _as_register(data: np.ndarray, dtype: DataType) -> int:
     """The bits of the f32 or i32 in which kernels carry a value."""
     if dtypes.is_float(dtype):

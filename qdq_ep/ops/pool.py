@@ -11,7 +11,7 @@ from ..compiler.address import Space
 from ..compiler.builder import Builder
 from ..compiler.dims import Size, ceil_div
 from ..compiler.layout import QUAD
-from ..compiler.shader import Shader
+from ..compiler.shader import Shader, quad_type
 from ..compiler.spec import Context, PerThread
 from ..compiler.tensor import Dequantized, Tensor
 from ..dtypes import FLOAT
@@ -42,8 +42,8 @@ class Pool(PerThread):
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.source, Space.along(self.source.shape, 1))
-        quad_type = "vec4f" if dtypes.is_float(self.source.dtype) else "vec4i"
-        return {"kind": self.kind, "type": quad_type, "count_padding": self.count_padding, **self.window.context}
+        pooling = {"kind": self.kind, "type": quad_type(self.source.dtype), "count_padding": self.count_padding}
+        return {**pooling, **self.window.context}
 
 
 def _check(graph: Graph, node: ir.Node) -> None:

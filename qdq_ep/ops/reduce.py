@@ -13,7 +13,7 @@ from ..compiler.address import Space
 from ..compiler.builder import Builder
 from ..compiler.dims import Size, ceil_div, product
 from ..compiler.layout import QUAD
-from ..compiler.shader import Shader
+from ..compiler.shader import Shader, quad_type
 from ..compiler.spec import Context, Numbers, Spec
 from ..compiler.target import Target
 from ..compiler.tensor import Tensor
@@ -24,10 +24,6 @@ from .movement import positions, window
 from .registry import normalize_axis, op, require
 
 _ITEMS_PER_THREAD = 4
-
-
-def _quad_type(x: Tensor) -> str:
-    return "vec4i" if x.dtype in INTEGERS else "vec4f"
 
 
 class _Slices(NamedTuple):
@@ -53,7 +49,7 @@ class _Columns(Spec[_Slices]):
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.source, Space(self.source.shape, self.others + self.reduced, (self.along,)))
-        return {"kind": self.kind, "type": _quad_type(self.source)}
+        return {"kind": self.kind, "type": quad_type(self.source.dtype)}
 
     def key(self, sizes: Numbers) -> int:
         return sizes.bucket("count")
@@ -181,7 +177,7 @@ class _RunningSum(Spec[_Slices]):
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.source, Space.along(self.source.shape, self.axis))
-        return {"type": _quad_type(self.source), "exclusive": self.is_exclusive}
+        return {"type": quad_type(self.source.dtype), "exclusive": self.is_exclusive}
 
     def key(self, sizes: Numbers) -> int:
         return sizes.bucket("quads", 64)

@@ -26,10 +26,10 @@ def opened(request, monkeypatch):
     """Opens a small model that `auto` leaves on the CPU for either reason, and settles it."""
     monkeypatch.setattr(Adapter, "is_software", request.param == "software")
 
-    def settled(model, feed, names=None):
+    def settled(model, feed):
         session = qdq_ep.InferenceSession(model)
         for _ in range(2):
-            session.run(names, feed)
+            session.run(None, feed)
         return session
 
     return settled

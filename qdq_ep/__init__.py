@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .tools.compare.comparison import Comparison, compare
     from .tools.explain.explanation import Explanation, explain
     from .tools.profile.profiling import Profile, profile
+    from .tools.tune import Tuning, tune
 
 # Imported on first use, so that `qdq-ep --help` does not wait for onnx and onnxruntime.
 _LAZY = {
@@ -28,6 +29,7 @@ _LAZY = {
     ".tools.compare.comparison": ("Comparison", "compare"),
     ".tools.explain.explanation": ("Explanation", "explain"),
     ".tools.profile.profiling": ("Profile", "profile"),
+    ".tools.tune": ("Tuning", "tune"),
 }
 
 __all__ = [
@@ -52,12 +54,14 @@ __all__ = [
     "QdqError",
     "RunOptions",
     "SessionOptions",
+    "Tuning",
     "bench",
     "compare",
     "explain",
     "get_available_providers",
     "measure_accuracy",
     "profile",
+    "tune",
 ]
 
 

@@ -9,11 +9,12 @@ from onnx_ir import DataType
 from .errors import Cause, Declined
 
 FLOAT = DataType.FLOAT
+FLOAT16 = DataType.FLOAT16
 INT32 = DataType.INT32
 INT64 = DataType.INT64
 BOOL = DataType.BOOL
 
-REALS = frozenset({FLOAT, DataType.FLOAT16})  # the floats that every op takes
+REALS = frozenset({FLOAT, FLOAT16})  # the floats that every op takes
 FLOATS = REALS | {DataType.BFLOAT16}
 INTEGERS = frozenset({INT32, INT64})
 BYTES = frozenset({DataType.INT8, DataType.UINT8})

@@ -56,6 +56,7 @@ class Cause(StrEnum):
     NEIGHBOUR = auto()
     PLACEMENT = auto()
     SLOWER = auto()
+    FEWER_BYTES = auto()  # cross the bus this way
     SOFTWARE_ADAPTER = auto()
     NO_ADAPTER = auto()
     FLAWED_ADAPTER = auto()

@@ -103,6 +103,11 @@ def kernels(session):
     return [dispatch.variant for run in runs for dispatch in run.dispatches]
 
 
+def families(session):
+    """The same, whichever way each kernel multiplies or divides its depth."""
+    return [name.removesuffix("_matrix").removesuffix("_split") for name in kernels(session)]
+
+
 def weight_bytes(*islands):
     return sum(buffer.size for buffer in set().union(*(island.runner.memory.constants.buffers for island in islands)))
 

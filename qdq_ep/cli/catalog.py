@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..gpu.adapters import Adapter
 from ..tools.kernels.timing import KernelTiming
 from . import text
-from .report import Column, Report, Table
+from .report import Column, Fact, Report, Table
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,15 @@ def timings_report(timings: Sequence[KernelTiming]) -> Report:
     return Report(text.plural(len(rows), "benchmark"), tables=[Table("GPU time of each case", columns, rows)])
 
 
-def adapters_report(adapters: Sequence[Adapter]) -> Report:
-    columns = [Column("index", str), Column("name"), Column("back end"), Column("kind"), Column("timestamps")]
-    rows = [(a.index, a.name, a.backend, a.kind, "yes" if a.timestamps else "no", a.binding_bytes) for a in adapters]
+def adapters_report(adapters: Sequence[Adapter], default: Adapter | None) -> Report:
+    columns = [Column("index", str), *map(Column, ("name", "back end", "implementation", "kind", "features"))]
+    rows = [
+        (a.index, a.name, a.backend, a.implementation, a.kind, ", ".join(a.features) or "none", a.binding_bytes)
+        for a in adapters
+    ]
     return Report(
         text.plural(len(rows), "adapter"),
-        tables=[Table("Best first", [*columns, Column("largest binding", text.size)], rows)],
+        facts=[Fact("Default", f"{default.index}: {default}")] if default else [],
+        tables=[Table("Best first, for each implementation", [*columns, Column("largest binding", text.size)], rows)],
         notes=[] if rows else ["Install the GPU's driver, or a software one such as Debian's mesa-vulkan-drivers."],
     )

@@ -247,6 +247,30 @@ def bench(
 
 
 @app.command()
+def tune(
+    model: Model,
+    files: Input = None,
+    inputs: Inputs = None,
+    dim: Dim = None,
+    shape: Shape = None,
+    seed: Seed = 0,
+    fetch: Fetch = None,
+    placement: Placement = "all",
+    adapter: Adapter = None,
+    top: Top = _TOP,
+    as_json: Json = False,
+) -> None:
+    """Find each kernel's fastest configuration here, and keep it."""
+    from ..tools.tune import tune
+    from . import feeds, terminal, tune_view
+
+    session = _open(model, placement, adapter)
+    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(session.engine.graph)
+    result = tune(session, feed, outputs=fetch, progress=terminal.progress)
+    _present(result, tune_view.report(result), as_json=as_json, top=top)
+
+
+@app.command()
 def kernels(
     package: Annotated[str | None, Argument(metavar="[PACKAGE]", help="Only this package.")] = None,
     wgsl: Annotated[str | None, Option(metavar="PACKAGE.VARIANT", help="Print a variant's rendered WGSL.")] = None,
@@ -272,12 +296,12 @@ def kernels(
 
 @app.command()
 def adapters(as_json: Json = False) -> None:
-    """List the adapters that wgpu finds, best first."""
-    from ..gpu.adapters import list_adapters
+    """List the adapters that wgpu and Dawn find, with their features."""
+    from ..gpu.adapters import find_adapter, list_adapters
     from . import catalog
 
     found = list_adapters()
-    _present(found, catalog.adapters_report(found), as_json=as_json)
+    _present(found, catalog.adapters_report(found, find_adapter()), as_json=as_json)
 
 
 def _say(message: object, *_: object) -> None:

@@ -14,7 +14,12 @@ _HOST_CLOCK = (
 
 
 def _ceilings(ceilings: Ceilings) -> dict[str, float]:
-    rates = {"int8": ceilings.integer_operations_per_second, "float32": ceilings.float_operations_per_second}
+    rates = {
+        "int8 matrices": ceilings.integer_matrix_operations_per_second,
+        "float16 matrices": ceilings.half_matrix_operations_per_second,
+        "int8": ceilings.integer_operations_per_second,
+        "float32": ceilings.float_operations_per_second,
+    }
     return {kind: rate for kind, rate in rates.items() if rate}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import library
+from . import library, tuning
 from .dims import Dim
 from .shader import Shader
 from .spec import Condition, Context, Numbers, Spec
@@ -19,9 +19,10 @@ class Kernel:
         self._prelude = shader.prelude()
         self.bindings, self.uniforms, self.origins = shader.bindings, shader.uniforms, shader.origins
         self.elements, self.operations, self.fits = shader.elements, spec.operations, shader.fits
+        self.destination = shader.destination  # None for one that writes only what its successor needs
         self.varying = {name: size for name, size in sizes.items() if isinstance(size, Dim)}
         self._fixed = {name: size for name, size in sizes.items() if not isinstance(size, Dim)}
-        self._defaults: dict[Any, Dispatch] = {}
+        self._chosen: dict[Any, Dispatch] = {}
         self._dispatches: dict[tuple, Dispatch] = {}
 
     def numbers(self, values: Sequence[int]) -> Numbers:
@@ -34,21 +35,42 @@ class Kernel:
             self._dispatches[config] = Dispatch(self, config, context)
         return self._dispatches[config]
 
-    def default(self, sizes: Numbers) -> "Dispatch":
-        key = self.spec.key(sizes)
-        if key not in self._defaults:
-            self._defaults[key] = self.configured(self.spec.default(key, self._target))
-        return self._defaults[key]
+    def _candidates(self, key: Any) -> list["Dispatch"]:
+        configs = [self.spec.default(key, self._target), *self.spec.candidates(key, self._target)]
+        return [self.configured(config) for config in dict.fromkeys(configs)]
 
     def candidates(self, sizes: Numbers) -> list["Dispatch"]:
         """The default first."""
-        others = map(self.configured, self.spec.candidates(self.spec.key(sizes), self._target))
-        return list(dict.fromkeys([self.default(sizes), *others]))
+        return self._candidates(self.spec.key(sizes))
+
+    def tuning_name(self, sizes: Numbers) -> str:
+        """Float sums that differ only in what is fused to them share a winner: a fused kernel must equal its stages."""
+        key = self.spec.key(sizes)
+        default = self.configured(self.spec.default(key, self._target))
+        code = self.spec.template if self.spec.sums_floats else default.source
+        return tuning.digest(library.version(), code, key, default.config)
+
+    def chosen(self, sizes: Numbers) -> "Dispatch":
+        """What tuning has found best on this adapter, or else the default."""
+        key, winners = self.spec.key(sizes), self._target.winners
+        if key not in self._chosen:
+            entry = winners.get(self.tuning_name(sizes)) if winners and winners.names else None
+            tuned = (
+                other for other in (self._candidates(key) if entry else ()) if tuning.spelled(other.config) == entry
+            )
+            self._chosen[key] = next(tuned, None) or self.configured(self.spec.default(key, self._target))
+        return self._chosen[key]
 
     def render(self, context: Context) -> str:
         """The prelude is most of the text and seldom depends on the configuration, so it is rendered apart."""
         loads = {key: context[key] for key in ("parameters", "access", "blocked") if key in context}
         prelude = library.render("lib/prelude.wgsl.jinja", **self._prelude, **loads)
+        if subgroup := context.get("subgroup"):
+            shape = context.get("matrix_shape")
+            prelude = (
+                library.render(f"lib/{'matrices' if shape else 'subgroups'}.wgsl.jinja", subgroup=subgroup, shape=shape)
+                + prelude
+            )
         return prelude + library.render(self.spec.template, **context)
 
 
@@ -57,6 +79,10 @@ class Dispatch:
     kernel: Kernel
     config: tuple
     context: Context
+
+    @property
+    def on_matrix_units(self) -> bool:
+        return bool(self.context.get("matrix_shape"))
 
     @functools.cached_property
     def variant(self) -> str:

@@ -1,7 +1,9 @@
 """The kernel packages on disk: their manifests, and rendering their templates."""
 
 import functools
+import hashlib
 import json
+import threading
 from collections.abc import Hashable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -53,6 +55,12 @@ def variants(package: str) -> list[Variant]:
     ]
 
 
+@functools.cache
+def version() -> str:
+    """It changes with any template."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(ROOT.glob("*/*.jinja")))).hexdigest()
+
+
 def variant_of(package: str, template: str, context: Mapping[str, Hashable]) -> Variant:
     """A name follows from what is rendered, so one shader never has two."""
     (found,) = (
@@ -90,10 +98,11 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def preload() -> None:
+def preload(is_needless: threading.Event) -> None:
     """Compile the templates ahead of their first use."""
     for name in _environment().list_templates(["jinja"]):
-        _environment().get_template(name)
+        if not is_needless.is_set():
+            _environment().get_template(name)
 
 
 @functools.lru_cache(maxsize=1024)

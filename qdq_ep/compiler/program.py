@@ -52,7 +52,7 @@ class _Scheduler:
         if not all(condition.holds(amount) for condition, amount in zip(kernel.conditions, picked)):
             return None
         sizes = kernel.numbers(picked[len(kernel.conditions) :])
-        dispatch = kernel.default(sizes)
+        dispatch = kernel.chosen(sizes)
         return dispatch, kernel.spec.workgroups(sizes, dispatch.config)
 
     def __call__(self, values: Sequence[int]) -> tuple[Dispatch, int] | None:
@@ -177,6 +177,10 @@ class Plan:
         """Every configuration of one of its kernels, the default first."""
         kernel = self.dispatches[index].kernel
         return kernel.candidates(self._numbers(kernel))
+
+    def tuning_name(self, index: int) -> str:
+        kernel = self.dispatches[index].kernel
+        return kernel.tuning_name(self._numbers(kernel))
 
     def using(self, index: int, dispatch: Dispatch) -> "Plan":
         """The plan with one of those in place."""

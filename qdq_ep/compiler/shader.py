@@ -88,6 +88,7 @@ class Shader:
         self._packages: dict[str, None] = {}
         self._origins: dict[Hashable, None] = {}
         self._output: tuple[DataType, str, Position] | None = None
+        self.destination: View | None = None
         self.elements: Size = 0  # in its result
         self.loads: dict[Tensor, Step] = {}
 
@@ -212,6 +213,7 @@ class Shader:
             root = root.arguments[0]  # storing rounds anyway
         self.function("result", root, space, given)
         address = locate(destination, space)._replace(access="vector")
+        self.destination = destination
         self._output = (destination.dtype, *self._reach(destination, address, writable=True))
         self.elements = len(self.columns) if self.columns else space.rows * space.cols
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .dims import Size, power_of_two
+from .dims import Size, power_of_two, same
 from .shader import Shader
 from .target import Target
 from .tensor import Tensor
@@ -58,6 +58,11 @@ class Spec(ABC, Generic[Config]):
     def is_integer(self) -> bool:
         """Whether those are 8-bit."""
         return False
+
+    @property
+    def sums_floats(self) -> bool:
+        """If so, its configurations may differ in how its results round."""
+        return self.package == "reduce" or (not self.is_integer and not same(self.operations, 0))
 
     @abstractmethod
     def define(self, shader: Shader) -> Context:

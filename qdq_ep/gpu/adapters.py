@@ -10,14 +10,18 @@ from dataclasses import dataclass, field
 
 import wgpu
 
+from ..compiler import library
 from ..errors import AdapterError, GpuFault
 from . import checking
-from .device import Device, gpu_faults
+from .assumptions import broken_assumptions
+from .device import Device, check_process
+from .implementations import HOST_MEMORY, TIMESTAMPS, WGPU, Wgpu, dawn
 
 ADAPTER_VARIABLE = "QDQ_EP_ADAPTER"
 BASELINE_VARIABLE = "QDQ_EP_BASELINE"
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_FEATURE_NAMES = {TIMESTAMPS: "timestamps", HOST_MEMORY: "host memory"}
 _lock = threading.Lock()
 _process: int | None = None
 _devices: dict[tuple["Adapter", bool, bool], Device] = {}
@@ -31,14 +35,22 @@ class Adapter:
     kind: str
     timestamps: bool
     binding_bytes: int
+    implementation: str
+    features: tuple[str, ...]  # the optional ones that qdq_ep uses
+    driver: str
     handle: wgpu.GPUAdapter = field(repr=False, compare=False)
+    owner: Wgpu = field(repr=False, compare=False)
 
     @property
     def is_software(self) -> bool:
         return self.kind == "CPU"
 
+    @property
+    def chip(self) -> tuple[int, int, str]:
+        return self.handle.info["vendor_id"], self.handle.info["device_id"], self.name
+
     def __str__(self) -> str:
-        return f"{self.name} ({self.backend})"
+        return f"{self.name} ({self.backend}{'' if self.owner is WGPU else ', Dawn'})"
 
 
 @contextlib.contextmanager
@@ -53,33 +65,36 @@ def _runtime_directory() -> Iterator[None]:
             del os.environ["XDG_RUNTIME_DIR"]
 
 
+def _rank(handle: wgpu.GPUAdapter) -> tuple[bool, bool, int]:
+    kind = handle.info["adapter_type"]
+    return kind == "CPU", handle.info["backend_type"] == "OpenGL", _KINDS.index(kind)
+
+
+def _describe(index: int, owner: Wgpu, handle: wgpu.GPUAdapter) -> Adapter:
+    info, limit = handle.info, handle.limits["max-storage-buffer-binding-size"]
+    features = [name for feature, name in _FEATURE_NAMES.items() if feature in owner.features(handle)]
+    features += map(str, owner.matrix_shapes(handle))
+    return Adapter(
+        index, info["device"], info["backend_type"], info["adapter_type"], TIMESTAMPS in handle.features, limit,
+        owner.name, tuple(features), info["description"], handle, owner,
+    )  # fmt: skip
+
+
 @functools.cache
 def _enumerate() -> list[Adapter]:
+    is_needless = threading.Event()
+    threading.Thread(target=library.preload, args=[is_needless], daemon=True).start()  # while the drivers start
     with _runtime_directory():
-        handles = wgpu.gpu.enumerate_adapters_sync()
-    handles.sort(
-        key=lambda h: (
-            h.info["adapter_type"] == "CPU",
-            h.info["backend_type"] == "OpenGL",
-            _KINDS.index(h.info["adapter_type"]),
-        )
-    )
-    return [
-        Adapter(
-            index,
-            handle.info["device"],
-            handle.info["backend_type"],
-            handle.info["adapter_type"],
-            "timestamp-query" in handle.features,
-            handle.limits["max-storage-buffer-binding-size"],
-            handle,
-        )
-        for index, handle in enumerate(handles)
-    ]
+        owners = filter(None, (WGPU, dawn()))
+        found = [(owner, handle) for owner in owners for handle in sorted(owner.adapters(), key=_rank)]
+    adapters = [_describe(index, owner, handle) for index, (owner, handle) in enumerate(found)]
+    if all(adapter.is_software for adapter in adapters):
+        is_needless.set()
+    return adapters
 
 
 def list_adapters() -> list[Adapter]:
-    """Best first."""
+    """Those of wgpu, best first, and then those of Dawn."""
     global _process
     _process = _process or os.getpid()
     check_process(_process)  # before the lock, which a fork may have copied while it was held
@@ -87,38 +102,44 @@ def list_adapters() -> list[Adapter]:
         return _enumerate()
 
 
-def check_process(process: int) -> None:
-    if process != os.getpid():
-        raise AdapterError("the GPU was opened before this process forked; start workers with the 'spawn' method")
+@functools.cache
+def _is_sound(adapter: Adapter) -> bool:
+    try:
+        return not broken_assumptions(open_device(adapter))
+    except GpuFault:
+        return False
 
 
-def find_adapter(wanted: int | str | None = None) -> Adapter | None:
-    """By index, or by part of the name or back end. None only where nothing was asked for and there is no adapter."""
+def _default(adapters: list[Adapter], uses_software: bool) -> Adapter:
+    """The best GPU: through Dawn if that finds it too, and passes the known-answer test there."""
+    best = adapters[0]
+    twins = [other for other in adapters[1:] if other.owner is not best.owner and other.chip == best.chip]
+    twin = min(twins, key=lambda twin: twin.backend != best.backend, default=None)
+    return twin if twin and (uses_software or not twin.is_software) and _is_sound(twin) else best
+
+
+def find_adapter(wanted: int | str | None = None, uses_software: bool = True) -> Adapter | None:
+    """By index, or by words from its name, back end and implementation.
+
+    None only where nothing was asked for and there is no adapter. Without `uses_software`, no such adapter is tested.
+    """
     adapters = list_adapters()
     wanted = os.environ.get(ADAPTER_VARIABLE) or None if wanted is None else wanted
     if wanted is None:
-        return adapters[0] if adapters else None
+        return _default(adapters, uses_software) if adapters else None
     text = str(wanted).lower()
-    for adapter in adapters:
-        if text == str(adapter.index) if text.isdecimal() else text in str(adapter).lower():
-            return adapter
+    names = [f"{adapter} {adapter.implementation}".lower() for adapter in adapters]
+    for parts in [text], text.split():
+        for adapter, name in zip(adapters, names):
+            if text == str(adapter.index) if text.isdecimal() else all(part in name for part in parts):
+                return adapter
     known = ", ".join(f"{adapter.index}: {adapter}" for adapter in adapters) or "none"
     raise AdapterError(f"no adapter matches {wanted!r}; the adapters are {known}")
-
-
-def _is_lost(device: Device) -> bool:
-    """wgpu-py does not report a loss, but a lost device refuses to make a buffer."""
-    try:
-        with device.exclusive, gpu_faults():
-            device.buffer(0)
-    except GpuFault:
-        return True
-    return False
 
 
 def open_device(adapter: Adapter) -> Device:
     key = adapter, bool(os.environ.get(BASELINE_VARIABLE)), bool(os.environ.get(checking.VARIABLE))
     with _lock:
-        if key not in _devices or _is_lost(_devices[key]):
-            _devices[key] = Device(adapter.handle, *key[1:])
+        if key not in _devices or _devices[key].find_loss():
+            _devices[key] = Device(adapter.owner, adapter.handle, *key[1:])
         return _devices[key]

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.target import Assumption
+from ..compiler.buffers import Input
+from ..compiler.target import Assumption, MatrixShape
 from . import probes
 from .device import Device
 from .interrupts import deferred_interrupts
+from .runner import Piece, Runner
 
 _NAN, _INFINITY = float("nan"), float("inf")
 
@@ -75,8 +77,7 @@ def _questions() -> Iterator[tuple[Assumption, str, tuple[Any, ...]]]:
     yield Assumption.CONTRACTION, "add_subtract", (x, 1024 * y, 1024 * y)
 
 
-@functools.cache
-def broken_assumptions(device: Device) -> frozenset[Assumption]:
+def _broken_by_functions(device: Device) -> frozenset[Assumption]:
     rows, expected, topics = [], [], []
     for assumption, function, given in _questions():
         operands = np.stack(np.broadcast_arrays(*(np.float32(values) for values in (*given, 0, 0)[:3])))
@@ -86,8 +87,34 @@ def broken_assumptions(device: Device) -> frozenset[Assumption]:
             expected.append(_FUNCTIONS[function](*operands).astype(np.float32).reshape(-1, 4))
         topics += [assumption] * len(rows[-1])
     packages = "quantize_linear", "dequantize_linear", "elementwise"
-    with deferred_interrupts():
-        answers = probes.ask(device, "assumptions", np.concatenate(rows), len(topics), packages)
+    answers = probes.ask(device, "assumptions", np.concatenate(rows), len(topics), packages)
     right = np.concatenate(expected)
     is_right = ((answers == right) | (np.isnan(answers) & np.isnan(right))).all(1)
     return frozenset(topic for topic, passed in zip(topics, is_right) if not passed)
+
+
+def _matrix_question(device: Device, shape: MatrixShape) -> tuple[Piece, np.ndarray]:
+    """With its answer. Small integers keep float sums exact in any order."""
+    rows, columns = probes.MATRIX_SIDE * shape.rows, probes.MATRIX_SIDE * shape.columns
+    lines = np.random.default_rng(0).integers(-128, 128, (rows + columns, shape.depth), np.int8)
+    lines[[0, rows]], lines[[1, rows + 1]] = -128, 127
+    if not shape.is_integer:
+        lines = lines.astype(np.float16)
+        lines[2] *= np.float16(2**-24)  # subnormal
+        lines[[3, 4, rows + 2], [0, 1, 2]] = _NAN, _INFINITY, 0
+    with np.errstate(invalid="ignore"):
+        answer = (lines[:rows, None].astype(np.float64) * lines[rows:]).sum(2)
+    kernel = probes.matrix_products(shape, Input(lines.nbytes, "x"), workgroups=1, rounds=1)
+    return probes.piece(device, [kernel], lines.view(np.int32 if shape.is_integer else np.float32)), answer.ravel()
+
+
+@functools.cache
+def broken_assumptions(device: Device) -> frozenset[Assumption]:
+    with deferred_interrupts():
+        questions = [_matrix_question(device, shape) for shape in device.target.matrix_shapes]
+        device.compile([piece.plan.dispatches[0] for piece, _ in questions])  # side by side with the other shader
+        broken = _broken_by_functions(device)
+        for piece, answer in questions:
+            if not np.array_equal(Runner(device).run([piece])["y"], answer, equal_nan=True):
+                return broken | {Assumption.MATRICES}
+    return broken

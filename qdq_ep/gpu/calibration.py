@@ -2,16 +2,20 @@
 
 import functools
 import timeit
+from collections.abc import Callable
 
 import numpy as np
 
 from ..compiler.buffers import Constant, Input, Temporary
 from ..compiler.kernel import Kernel
+from ..compiler.target import MatrixShape
 from . import probes
 from .device import Device
 from .probes import THREADS
 from .runner import Piece, Runner
 from .timing import measure_tick, time_dispatches, time_sustained
+
+_Probe = Callable[[int], tuple[Kernel, int]]  # a kernel of so many workgroups, and its operations
 
 _SIDE = 8
 _ROUNDS = 256
@@ -27,10 +31,22 @@ def _copies(device: Device, nbytes: int, count: int = 1, crossing: bool = True) 
     return probes.piece(device, kernels, np.ones(nbytes, np.uint8) if crossing else None)
 
 
-def _multiply_adds(workgroups: int, integer: bool) -> Kernel:
+def _multiply_adds(integer: bool, workgroups: int) -> tuple[Kernel, int]:
     source = Constant(32 * THREADS, lambda: np.random.default_rng(0).standard_normal(8 * THREADS, np.float32))
     context = {"integer": integer, "side": _SIDE, "rounds": _ROUNDS}
-    return probes.kernel("arithmetic", source, Temporary(16 * THREADS), workgroups, (), **context)
+    kernel = probes.kernel("arithmetic", source, Temporary(16 * THREADS), workgroups, (), **context)
+    return kernel, workgroups * THREADS * _ROUNDS * _SIDE**2 * (8 if integer else 2)
+
+
+def _matrix_products(shape: MatrixShape, workgroups: int) -> tuple[Kernel, int]:
+    count = probes.MATRIX_SIDE * (shape.rows + shape.columns) * shape.depth
+    values = np.random.default_rng(0).integers(-100, 100, count).astype(np.int8 if shape.is_integer else np.float16)
+    kernel = probes.matrix_products(shape, Constant(values.nbytes, lambda: values), workgroups, _ROUNDS)
+    matrices = workgroups * THREADS // shape.subgroup.lanes * _ROUNDS * probes.MATRIX_SIDE**2
+    return kernel, 2 * matrices * shape.rows * shape.columns * shape.depth
+
+
+_PACKED_BYTES, _FLOATS = functools.partial(_multiply_adds, True), functools.partial(_multiply_adds, False)
 
 
 class Calibration:
@@ -38,10 +54,11 @@ class Calibration:
 
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._matrix_ceilings: dict[MatrixShape, float] = {}
 
     def prepare(self) -> None:
         """Start compiling the probes, which also starts the driver's compiler, while the model is being planned."""
-        kernels = [probes.kernel("copy", Temporary(16), Temporary(16), 1), _multiply_adds(1, integer=True)]
+        kernels = [probes.kernel("copy", Temporary(16), Temporary(16), 1), _PACKED_BYTES(1)[0]]
         self._device.compile(probes.piece(self._device, kernels).plan.dispatches)
 
     @property
@@ -51,7 +68,7 @@ class Calibration:
 
     @functools.cached_property
     def _measured_tick(self) -> float | None:
-        piece, _, _ = self._arithmetic(integer=True, tick=None)
+        piece, _, _ = self._arithmetic(_PACKED_BYTES, tick=None)
         return measure_tick(Runner(self._device), piece)
 
     def _trip(self, nbytes: int, dispatches: int = 1) -> float:
@@ -80,34 +97,42 @@ class Calibration:
         piece = _copies(self._device, nbytes, crossing=False)
         return 2 * nbytes / float(time_sustained(Runner(self._device), piece, self.tick)[0])
 
-    def _arithmetic(self, integer: bool, tick: float | None) -> tuple[Piece, int, float]:
-        """A probe that is long enough to time, with its operations and its seconds."""
+    def _arithmetic(self, probe: _Probe, tick: float | None) -> tuple[Piece, int, float]:
+        """With enough workgroups to time it. Its operations and its seconds come with it."""
         runner, workgroups = Runner(self._device), 8
         while True:
-            piece = probes.piece(self._device, [_multiply_adds(workgroups, integer)])
+            kernel, operations = probe(workgroups)
+            piece = probes.piece(self._device, [kernel])
             seconds = max(float(time_dispatches(runner, piece, tick, 1)[0, 0]), 1e-9)
             if seconds >= _LONG_ENOUGH or workgroups >= 1 << 15:
-                return piece, workgroups * THREADS * _ROUNDS * _SIDE**2 * (8 if integer else 2), seconds
+                return piece, operations, seconds
             workgroups *= 16
 
     @functools.cached_property
     def quick_operations(self) -> float:
         """8-bit operations a second at whatever clock the GPU has now: no more than its ceiling, but found at once."""
-        _, operations, seconds = self._arithmetic(True, self.tick)
+        _, operations, seconds = self._arithmetic(_PACKED_BYTES, self.tick)
         return operations / seconds
 
-    def _ceiling(self, integer: bool) -> float:
-        piece, operations, _ = self._arithmetic(integer, self.tick)
+    def _ceiling(self, probe: _Probe) -> float:
+        piece, operations, _ = self._arithmetic(probe, self.tick)
         return operations / float(time_sustained(Runner(self._device), piece, self.tick)[0])
 
     @functools.cached_property
     def integer_operations(self) -> float:
         """8-bit multiplications and additions a second."""
-        return self._ceiling(integer=True)
+        return self._ceiling(_PACKED_BYTES)
 
     @functools.cached_property
     def float_operations(self) -> float:
-        return self._ceiling(integer=False)
+        return self._ceiling(_FLOATS)
+
+    def matrix_operations(self, is_integer: bool) -> float | None:
+        """The same for the matrix units, if the adapter has any of that kind."""
+        shape = self._device.target.matrix_shape(is_integer)
+        if shape and shape not in self._matrix_ceilings:
+            self._matrix_ceilings[shape] = self._ceiling(functools.partial(_matrix_products, shape))
+        return shape and self._matrix_ceilings[shape]
 
     @functools.cached_property
     def has_ieee_half(self) -> bool:

@@ -13,7 +13,11 @@ VARIABLE = "QDQ_EP_CHECK_BOUNDS"
 
 _STORAGE = re.compile(r"var<storage, \w+> (\w+): array<")
 _WORKGROUP = re.compile(r"var<workgroup> (\w+): (array<.*>);")
-_LENGTH = re.compile(r", (\d+)>")
+_LENGTH = re.compile(r", ([^,<>]+)>")
+_MATRIX = re.compile(r"alias (\w+) = subgroup_matrix_\w+<[a-z](\d+), (\d+), (\d+)>")
+_MATRIX_ACCESS = re.compile(
+    r"(subgroupMatrix(?:Load|Store)<(?:(\w+), )?(row|col)_major>\(&(\w+)), ([^,]+), (.*?)([^,]+)\);"
+)
 _CHECK = """
 @group(0) @binding({binding}) var<storage, read_write> stray_accesses: array<atomic<u32>>;
 
@@ -49,11 +53,29 @@ def _checked(source: str, lengths: dict[str, list[str]]) -> str:
     return "".join(pieces) + source[done:]
 
 
+def _with_checked_matrices(source: str, lengths: dict[str, list[str]]) -> str:
+    """A matrix is checked by the last item that it reaches. See lib/matrices.wgsl.jinja for the names."""
+    sizes = {name: tuple(map(int, numbers)) for name, *numbers in _MATRIX.findall(source)}
+
+    def checked(access: re.Match[str]) -> str:
+        start, kind, order, array, offset, stored, pitch = access.groups()
+        bits, columns, rows = sizes[kind or "SumMatrix"]
+        lines, length = (rows, columns) if order == "row" else (columns, rows)
+        reach = f"({lines - 1}u * ({pitch}) + {length * bits}u * ITEMS_PER_VECTOR / 128u - 1u)"
+        return f"{start}, in_bounds({offset} + {reach}, {lengths[array][0]}) - {reach}, {stored}{pitch});"
+
+    source, count = _MATRIX_ACCESS.subn(checked, source)
+    assert count == source.count("subgroupMatrixLoad") + source.count("subgroupMatrixStore")
+    return source
+
+
 def with_checks(source: str, binding: int) -> str:
     """The shader, counting its stray accesses in one more binding."""
     lengths = {name: [f"arrayLength(&{name})"] for name in _STORAGE.findall(source)}
-    lengths |= {name: [f"{n}u" for n in reversed(_LENGTH.findall(array))] for name, array in _WORKGROUP.findall(source)}
-    return _checked(source, lengths) + _CHECK.format(binding=binding)
+    lengths |= {
+        name: [f"u32({n})" for n in reversed(_LENGTH.findall(array))] for name, array in _WORKGROUP.findall(source)
+    }
+    return _with_checked_matrices(_checked(source, lengths), lengths) + _CHECK.format(binding=binding)
 
 
 def assert_no_strays(queue: wgpu.GPUQueue, counter: wgpu.GPUBuffer, kernels: list[str]) -> None:

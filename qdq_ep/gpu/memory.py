@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+import numpy as np
 import wgpu
 
 from ..compiler.buffers import Buffer, Constant, State
 from ..compiler.program import Plan, Program
 from .constants import Constants
-from .device import READBACK, Device
+from .device import Device
+from .outlets import Outlet, outlet
 from .resident import Recycler, Storage
 
 Placed = Mapping[Buffer, Storage]  # buffers that lie in the caller's arrays for a run
@@ -26,7 +28,8 @@ class Memory:
         """Free everything but the weights."""
         device = self._device
         self._slots: dict[int, wgpu.GPUBuffer] = {}
-        self._readbacks: dict[int, wgpu.GPUBuffer] = {}
+        self._outlets: dict[int, Outlet] = {}
+        self._stagings: dict[int, tuple[wgpu.GPUBuffer, np.ndarray]] = {}
         self._states: dict[Buffer, wgpu.GPUBuffer] = {}
         self.recyclers: dict[str, Recycler] = defaultdict(lambda: Recycler(device))
 
@@ -34,7 +37,7 @@ class Memory:
     def activation_bytes(self) -> int:
         return sum(buffer.size for buffer in self._slots.values())
 
-    def _grown(self, old: wgpu.GPUBuffer | None, size: int) -> int:
+    def _grown(self, old: wgpu.GPUBuffer | Outlet | None, size: int) -> int:
         return max(size, min(int(old.size * _GROWTH), self._device.target.binding_bytes)) if old else size
 
     def reserve(self, plan: Plan, placed: Placed) -> bool:
@@ -47,11 +50,19 @@ class Memory:
                 has_moved |= old is not None
         return has_moved
 
-    def readback(self, piece: int, size: int) -> wgpu.GPUBuffer:
-        old = self._readbacks.get(piece)
+    def outlet(self, piece: int, size: int) -> Outlet:
+        old = self._outlets.get(piece)
         if old is None or old.size < size:
-            self._readbacks[piece] = self._device.buffer(self._grown(old, size), READBACK)
-        return self._readbacks[piece]
+            self._outlets[piece] = outlet(self._device, self._grown(old, size))
+        return self._outlets[piece]
+
+    def staging(self, piece: int, size: int) -> tuple[wgpu.GPUBuffer, np.ndarray]:
+        old = self._stagings.get(piece)
+        if old is None or old[0].size < size:
+            self._stagings[piece] = self._device.host_buffer(
+                self._grown(old and old[0], size), wgpu.BufferUsage.COPY_SRC
+            )
+        return self._stagings[piece]
 
     def find(self, program: Program, buffer: Buffer, placed: Placed) -> wgpu.GPUBuffer:
         if buffer in placed:

@@ -15,7 +15,7 @@ import wgpu
 
 from ..compiler.program import Plan
 from ..errors import GpuFault
-from .device import Device, gpu_faults
+from .device import Device
 from .interrupts import deferred_interrupts
 
 _STREAK = 8  # short runs of one plan in a row, so that few are ever wasted
@@ -28,7 +28,7 @@ class NextRun:
 
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, threading.Lock()
-        self._commands: wgpu.GPUCommandBuffer | None = None
+        self._commands: list[wgpu.GPUCommandBuffer] | None = None
         self._uniforms: object = None  # stand for the latest plan, which would keep its program alive
         self._streak, self._started = 0, 0.0
         self._is_watched = False
@@ -37,7 +37,7 @@ class NextRun:
     def is_likely(self) -> bool:
         return self._streak >= _STREAK
 
-    def take(self, plan: Plan | None) -> wgpu.GPUCommandBuffer | None:
+    def take(self, plan: Plan | None) -> list[wgpu.GPUCommandBuffer] | None:
         """The commands that were kept, if they are this plan's. None stands for a run that is not to be repeated."""
         with self._lock:
             if not plan or plan.uniforms is not self._uniforms or self._has_paused:
@@ -46,7 +46,7 @@ class NextRun:
             commands, self._commands = self._commands, None
         return commands
 
-    def keep(self, commands: wgpu.GPUCommandBuffer | None) -> None:
+    def keep(self, commands: list[wgpu.GPUCommandBuffer] | None) -> None:
         """At the end of each run that may be repeated, when its readback is no longer mapped."""
         with self._lock:
             self._commands = commands
@@ -78,9 +78,9 @@ class NextRun:
     def _waste(self, wait: bool = False) -> None:
         commands, self._commands, self._streak = self._commands, None, 0
         if commands:
-            with contextlib.suppress(GpuFault), gpu_faults():
+            with contextlib.suppress(GpuFault), self._device.in_use():
                 # On a lost device `finish` raises, where `submit` would abort the process.
-                self._device.queue.submit([commands, self._device.handle.create_command_encoder().finish()])
+                self._device.queue.submit([*commands, self._device.handle.create_command_encoder().finish()])
                 if wait:
                     self._device.wait()
 

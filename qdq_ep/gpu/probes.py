@@ -12,11 +12,12 @@ from ..compiler.kernel import Kernel
 from ..compiler.program import Output, Program
 from ..compiler.shader import Shader
 from ..compiler.spec import Context, Numbers, Spec, Threads
-from ..compiler.target import Target
+from ..compiler.target import MatrixShape, Target
 from .device import Device
 from .runner import Piece, Runner
 
 THREADS = 256
+MATRIX_SIDE = 2
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,13 @@ def kernel(
     name: str, source: Buffer, destination: Buffer, workgroups: int, packages: Collection[str] = (), **context: Hashable
 ) -> Kernel:
     return Kernel(_Probe(name, source, destination, workgroups, packages, context), Shader(Target()))
+
+
+def matrix_products(shape: MatrixShape, source: Buffer, workgroups: int, rounds: int) -> Kernel:
+    """`source` holds MATRIX_SIDE left matrices by row, then as many right ones by column."""
+    sums = Temporary(4 * MATRIX_SIDE**2 * shape.rows * shape.columns)
+    context: Context = {"matrix_shape": shape, "subgroup": shape.subgroup, "side": MATRIX_SIDE, "rounds": rounds}
+    return kernel("matrices", source, sums, workgroups, (), **context)
 
 
 def piece(device: Device, kernels: list[Kernel], upload: np.ndarray | None = None) -> Piece:

@@ -1,10 +1,9 @@
-"""The arrays that a run returns, filled from the mapped memory of each of its pieces in turn."""
+"""The arrays that a run returns, filled from the outlet of each of its pieces in turn."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 import numpy as np
-import wgpu
 
 from .. import dtypes
 from ..compiler.program import Plan
@@ -25,16 +24,13 @@ class Readback:
         self._arrays = {name: _allocate(name, plans) for name in names}
         self._unfilled = {name: array.reshape(-1) for name, array in self._arrays.items()}
 
-    def collect(self, plan: Plan, mapped: wgpu.GPUBuffer, regions: Mapping[str, slice]) -> None:
-        """It unmaps the buffer."""
-        data = np.frombuffer(mapped.read_mapped(copy=False), np.uint8)
+    def collect(self, plan: Plan, data: np.ndarray, regions: Mapping[str, slice]) -> None:
         self._gave_up |= plan.program.has_status and bool(data[0])
         for name, region in regions.items():
             count, unfilled = prod(plan.output_shapes[name]), self._unfilled[name]
             values = dtypes.from_storage(data[region], plan.program.outputs[name].dtype, count)
             self._device.copy(unfilled[:count], values)
             self._unfilled[name] = unfilled[count:]
-        mapped.unmap()
 
     def results(self) -> dict[str, np.ndarray]:
         if self._gave_up:

@@ -13,8 +13,7 @@ from onnx_ir import DataType
 from .. import dtypes
 from ..compiler import layout
 from ..errors import AdapterError, GpuFault
-from .adapters import check_process
-from .device import Device, gpu_faults, padded
+from .device import Device, check_process, padded
 from .interrupts import deferred_interrupts
 
 T = TypeVar("T")
@@ -52,7 +51,7 @@ class GpuArray:
     @classmethod
     def from_numpy(cls, device: Device, array: np.ndarray) -> "GpuArray":
         data = dtypes.to_storage(array)
-        with device.exclusive, gpu_faults():
+        with device.in_use():
             result = cls(device, dtypes.of(array.dtype), array.shape, Storage(device, data.size))
             device.write(result.storage.buffer, data)
         result.on_host = array.copy() if array.size <= dtypes.FEW else None
@@ -73,9 +72,10 @@ class GpuArray:
             return np.array(self.on_host, dtype)
         nbytes = padded(int(layout.nbytes(self.element_type, self.size)))
         try:
-            with deferred_interrupts(), self.device.exclusive, gpu_faults():
-                data = np.frombuffer(self.device.queue.read_buffer(self.storage.buffer, 0, nbytes), np.uint8)
+            with deferred_interrupts(), self.device.in_use():
+                data = self.device.read(self.storage.buffer, nbytes)
         except GpuFault as fault:
+            self.device.find_loss()  # so that later runs know
             raise AdapterError(f"a value that lay on the GPU cannot be read back: {fault}") from fault
         values = dtypes.from_storage(data, self.element_type, self.size)
         return np.array(values.reshape(self.shape), dtype or self.dtype)

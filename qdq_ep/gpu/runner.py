@@ -1,5 +1,6 @@
 """Runs the plans of one island: one submit, and at most one readback, for each piece of a run."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,14 +15,19 @@ from .. import dtypes
 from ..compiler.buffers import STATUS, Buffer, Temporary
 from ..compiler.kernel import Dispatch, Kernel
 from ..compiler.program import Plan, Program
-from ..errors import Declined
+from ..errors import Declined, GpuFault
+from . import host_threads
 from .checking import assert_no_strays
-from .commands import STATUS_BYTES, Copy, Extents, Recording
-from .device import UNIFORM, Device, Pipeline, gpu_faults, padded
+from .commands import STATUS_BYTES, Clear, Commands, Copy, Extents, Launch
+from .device import UNIFORM, Device, Pipeline, padded
+from .host_threads import PendingCodes
+from .implementations import Faults
+from .interrupts import deferred_interrupts
 from .memory import Memory, Placed
 from .next_run import NextRun
+from .outlets import MOST_HOST_BYTES, Outlet
 from .readback import Readback
-from .resident import GpuArray, Storage, WhileAlive, abandon
+from .resident import GpuArray, Storage, WhileAlive
 
 # The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
 Kept = Mapping[str, GpuArray | None]
@@ -40,7 +46,7 @@ class Piece(NamedTuple):
 class _Edges(NamedTuple):
     """Where the inputs and outputs of one piece lie."""
 
-    uploads: dict[Buffer, np.ndarray]
+    uploads: dict[Buffer, np.ndarray | PendingCodes]
     placed: dict[Buffer, Storage]
     kept: dict[str, GpuArray]
 
@@ -50,14 +56,16 @@ class _Edges(NamedTuple):
 
 
 @dataclass
-class _Commands:
+class _Prepared:
+    """Commands for a piece, and the memory through which the host meets them."""
+
     uniforms: np.ndarray  # stands for the latest plan that they served, which would keep its program alive
     extents: Extents
-    recording: Recording
-    readback: wgpu.GPUBuffer
-    regions: dict[str, slice]  # of the readback
+    commands: Commands
+    staged: list[np.ndarray]  # where each upload is put; none if the queue writes them
+    outlet: Outlet | None  # if the host waits for anything
+    regions: dict[str, slice]  # of the outlet
     will_recur: bool  # whether they are likely to run again
-    encoder: wgpu.GPUCommandEncoder | None = None  # holds their next run
 
 
 @dataclass
@@ -68,14 +76,7 @@ class _Loaded:
     written: np.ndarray | None = None  # what `uniforms` holds
     reserved: tuple[Buffer, ...] | None = None  # the buffers that lay elsewhere when slots were reserved for that
     groups: WhileAlive[wgpu.GPUBindGroup] = field(default_factory=lambda: WhileAlive(_KEPT_GROUPS))
-    commands: WhileAlive[_Commands] = field(default_factory=lambda: WhileAlive(_KEPT_COMMANDS))
-
-
-class Staged(NamedTuple):
-    """What each dispatch of a plan needs in order to be launched alone."""
-
-    pipelines: list[Pipeline]
-    groups: list[wgpu.GPUBindGroup]
+    prepared: WhileAlive[_Prepared] = field(default_factory=lambda: WhileAlive(_KEPT_COMMANDS))
 
 
 class Runner:
@@ -88,10 +89,17 @@ class Runner:
         self._tables: tuple[np.ndarray, dict[Buffer, np.ndarray]] | None = None
         self._strays = device.buffer(4) if device.checks_bounds else None
         self._next_run = NextRun(device)
-        self._mapping: wgpu.GPUPromise | None = None  # of a readback, until it is done
+        self._finishes_slowly = device.is_threaded and not device.implementation.records_on_submit
+        self._awaited: Outlet | None = None
 
     def trim(self) -> None:
         """Free everything but the weights."""
+        self._drop_memory()
+        if self.device.has_host_memory:  # which is freed only once the queue has moved on
+            with contextlib.suppress(GpuFault), deferred_interrupts(), Faults(self.device.implementation):
+                self.device.wait()
+
+    def _drop_memory(self) -> None:
         self.memory.trim()
         self._tables = None
         self._forget_bindings()
@@ -114,7 +122,7 @@ class Runner:
             if isinstance(value, GpuArray) and value.device is self.device:
                 edges.placed[source] = value.storage
             else:
-                edges.uploads[source] = dtypes.to_storage(np.asarray(value))
+                edges.uploads[source] = value if type(value) is PendingCodes else dtypes.to_storage(np.asarray(value))
         if plan.program.tables:
             edges.uploads.update(self._tables_of(plan))
         for name, (buffer, dtype, _) in plan.program.outputs.items() if kept else ():
@@ -170,36 +178,57 @@ class Runner:
         loaded.groups.put(key, group, filter(None, storages))
         return group
 
-    def _bind(self, plan: Plan, loaded: _Loaded, placed: Placed) -> Staged:
-        pipelines = self._compile(plan)
-        pairs = zip(plan.dispatches, pipelines)
-        return Staged(pipelines, [self._group(plan, loaded, d.kernel, pipeline, placed) for d, pipeline in pairs])
+    def _bind(self, plan: Plan, loaded: _Loaded, placed: Placed, workgroups: list[int]) -> list[Launch]:
+        return [
+            Launch(pipeline.handle, self._group(plan, loaded, dispatch.kernel, pipeline, placed), count)
+            for dispatch, pipeline, count in zip(plan.dispatches, self._compile(plan), workgroups)
+        ]
 
-    def _upload(self, program: Program, edges: _Edges) -> None:
-        for buffer, data in edges.uploads.items():
-            self.device.write(self.memory.find(program, buffer, edges.placed), data)
+    def _upload(self, program: Program, edges: _Edges, staged: Sequence[np.ndarray] = ()) -> None:
+        for memory, data in zip(staged, edges.uploads.values()):
+            if isinstance(data, PendingCodes):
+                data.write_into(memory[: data.size])
+            else:
+                host_threads.copy(memory[: data.size], data)
+        for buffer, data in () if staged else edges.uploads.items():
+            self.device.write(
+                self.memory.find(program, buffer, edges.placed), np.asarray(data).reshape(-1).view(np.uint8)
+            )
 
-    def stage(self, piece: Piece) -> Staged:
+    def stage(self, piece: Piece) -> list[Launch]:
         """Put everything that a plan reads on the device."""
         self._next_run.release()
         edges = self._edges(piece, {})
-        staged = self._bind(piece.plan, self._load(piece.plan, edges.placed), edges.placed)
+        launches = self._bind(piece.plan, self._load(piece.plan, edges.placed), edges.placed, piece.plan.workgroups)
         self._upload(piece.plan.program, edges)
-        return staged
+        return launches
 
-    def _commands(self, plan: Plan, index: int, edges: _Edges) -> _Commands:
-        """Those that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
-        program, (_, placed, kept), loaded = plan.program, edges, self._load(plan, edges.placed)
+    def _staging(self, plan: Plan, index: int, edges: _Edges, sizes: list[int]) -> tuple[list[np.ndarray], list[Copy]]:
+        if not sizes:
+            return [], []
+        offsets = list(itertools.accumulate(sizes, initial=0))
+        buffer, memory = self.memory.staging(index, offsets[-1])
+        slots = (self.memory.find(plan.program, upload, edges.placed) for upload in edges.uploads)
+        copies = [Copy(buffer, offset, slot, 0, size) for offset, slot, size in zip(offsets, slots, sizes)]
+        return [memory[start:stop] for start, stop in itertools.pairwise(offsets)], copies
+
+    def _prepare(self, plan: Plan, index: int, edges: _Edges) -> _Prepared:
+        """Commands that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
+        program, (uploads, placed, kept), loaded = plan.program, edges, self._load(plan, edges.placed)
         storages = [*placed.values(), *[array.storage for array in kept.values()]]
-        key = index, plan.dispatches, tuple(placed), *kept, *[s.serial for s in storages]
-        known = loaded.commands.get(key)
+        # Staging memory is filled again by the next run, so only a run that waits for the GPU can use it.
+        is_staged = (
+            self.device.has_host_memory and len(kept) < len(program.outputs) and edges.upload_bytes <= MOST_HOST_BYTES
+        )
+        key = index, plan.dispatches, is_staged, tuple(placed), *kept, *[s.serial for s in storages]
+        known = loaded.prepared.get(key)
         if known:
             known.will_recur = True
             if known.uniforms is plan.uniforms:
                 return known
         read_back = [name for name in program.outputs if name not in kept]
         copied = [name for name, x in kept.items() if placed.get(program.outputs[name].buffer) is not x.storage]
-        extents = Extents.of(plan, read_back + copied)
+        extents = Extents.of(plan, [data.size for data in uploads.values() if is_staged], read_back + copied)
         if self._strays:  # as a stream of similar shapes would launch them
             extents = extents._replace(workgroups=[count + 2 for count in extents.workgroups])
         if known:
@@ -208,79 +237,98 @@ class Runner:
                 known.uniforms = plan.uniforms
                 return known
 
+        staged, before = self._staging(plan, index, edges, extents.input_bytes)
         sizes = dict(zip(read_back + copied, extents.output_bytes))
         offsets = list(itertools.accumulate((sizes[name] for name in read_back), initial=STATUS_BYTES))
-        readback = self.memory.readback(index, offsets[-1])
-        places = [*((readback, offset) for offset in offsets[:-1]), *((kept[n].storage.buffer, 0) for n in copied)]
-        copies = [
-            Copy(self.memory.find(program, program.outputs[name].buffer, placed), *place, size)
+        outlet = self.memory.outlet(index, offsets[-1])
+        places = [*((outlet.buffer, offset) for offset in offsets[:-1]), *((kept[n].storage.buffer, 0) for n in copied)]
+        after = [
+            Copy(self.memory.find(program, program.outputs[name].buffer, placed), 0, *place, size)
             for (name, size), place in zip(sizes.items(), places)
         ]
-        status = self.memory.find(program, STATUS, placed) if program.has_status else None
-        copies += [Copy(status, readback, 0, STATUS_BYTES)] if status else []
-        recording = Recording(extents.workgroups, *self._bind(plan, loaded, placed), copies, status)
+        clears = list(outlet.clears) if (waits := bool(read_back or program.has_status)) else []
+        if program.has_status:
+            status = self.memory.find(program, STATUS, placed)
+            after.append(Copy(status, 0, outlet.buffer, 0, STATUS_BYTES))
+            clears.insert(0, Clear(status, 0, status.size))
+        with self.device.in_use():
+            commands = Commands(
+                self.device, self._bind(plan, loaded, placed, extents.workgroups), before, after, clears
+            )
         regions = {name: slice(*ends) for name, ends in zip(read_back, itertools.pairwise(offsets))}
-        commands = _Commands(plan.uniforms, extents, recording, readback, regions, bool(known) or not storages)
-        loaded.commands.put(key, commands, storages)
-        return commands
+        prepared = _Prepared(
+            plan.uniforms, extents, commands, staged, outlet if waits else None, regions, bool(known) or not storages
+        )
+        loaded.prepared.put(key, prepared, storages)
+        return prepared
 
     def _may_repeat(self, plan: Plan, edges: _Edges) -> bool:
         """Whether it can run once more for nothing: on no memory of the caller's, and trusting no table in a slot."""
         is_contained = not (edges.placed or edges.kept or plan.program.tables or self._strays)
-        return is_contained and self.device.is_threaded and edges.upload_bytes > 0  # an upload finds a lost device
+        return is_contained and edges.upload_bytes > 0  # an upload finds a lost device
 
-    def _submit(self, plan: Plan, index: int, edges: _Edges, ready: wgpu.GPUCommandBuffer | None) -> _Commands:
-        commands = self._commands(plan, index, edges)
-        if ready:
-            self._upload(plan.program, edges)
-        else:
-            encoder, commands.encoder = commands.encoder or commands.recording.encode(self.device.handle), None
-            finished = self.device.start(encoder.finish) if edges.upload_bytes >= _LONG_UPLOAD else encoder.finish
-            self._upload(plan.program, edges)
-            ready = finished()
-        self.device.queue.submit([ready])
-        return commands
+    def _submit(
+        self, plan: Plan, prepared: _Prepared, edges: _Edges, ready: list[wgpu.GPUCommandBuffer] | None
+    ) -> None:
+        finished = ready.copy if ready else prepared.commands.take()
+        if not ready and self._finishes_slowly and edges.upload_bytes >= _LONG_UPLOAD:
+            finished = self.device.start(finished)
+        self._upload(plan.program, edges, prepared.staged)
+        if prepared.outlet:
+            prepared.outlet.arm()
+        for part in finished():
+            self.device.queue.submit([part])
 
-    def _wait_for(self, commands: _Commands) -> wgpu.GPUCommandBuffer | None:
-        """Maps the readback. Returns the next run's commands, if they were worth finishing meanwhile."""
-        self._mapping, ready = commands.readback.map_async(wgpu.MapMode.READ), None
-        if commands.encoder and self._next_run.is_likely:
-            ready, commands.encoder = commands.encoder.finish(), None
-        self._mapping.sync_wait()
-        self._mapping = None
+    def _collect(self, plan: Plan, prepared: _Prepared, readback: Readback) -> list[wgpu.GPUCommandBuffer] | None:
+        """Returns the next run's commands, if they were worth finishing during the wait."""
+        if not (outlet := prepared.outlet):
+            return None
+        self._awaited = outlet
+        outlet.request()
+        ready = prepared.commands.take()() if self._next_run.is_likely and prepared.commands.is_prepared else None
+        readback.collect(plan, outlet.wait(), prepared.regions)
+        outlet.release()
+        self._awaited = None
         return ready
 
     def _run(self, pieces: Sequence[Piece], kept: Kept) -> dict[str, Any]:
-        device, plans, submitted = self.device, [piece.plan for piece in pieces], []
+        device, plans, submitted, may_repeat = self.device, [piece.plan for piece in pieces], [], False
         for index, piece in enumerate(pieces):
-            edges = self._edges(piece, kept if len(pieces) == 1 else {})
-            may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
-            ready = self._next_run.take(piece.plan if may_repeat else None)
-            submitted.append(self._submit(piece.plan, index, edges, ready))
+            edges, ready = self._edges(piece, kept if len(pieces) == 1 else NONE_KEPT), None
+            if self._finishes_slowly:
+                may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
+                ready = self._next_run.take(piece.plan if may_repeat else None)
+            submitted.append(prepared := self._prepare(piece.plan, index, edges))
+            if ready or prepared.commands.is_prepared:
+                self._submit(piece.plan, prepared, edges, ready)
+            else:
+                with device.in_use():
+                    self._submit(piece.plan, prepared, edges, ready)
         if self._strays:
             assert_no_strays(device.queue, self._strays, [d.kernel.spec.template for d in plans[0].dispatches])
         readback = Readback(device, plans, submitted[0].regions)
-        for commands in submitted:  # the next run is encoded while the GPU works on this one
-            if commands.will_recur:
-                commands.encoder = commands.recording.encode(device.handle)
-        for plan, commands in zip(plans, submitted):
-            if plan.program.has_status or commands.regions:
-                ready = self._wait_for(commands)
-                readback.collect(plan, commands.readback, commands.regions)
-                if may_repeat:
-                    self._next_run.keep(ready)
+        for prepared in submitted:  # the next run is encoded while the GPU works on this one
+            if prepared.will_recur:
+                prepared.commands.prepare()
+        for plan, prepared in zip(plans, submitted):
+            ready = self._collect(plan, prepared, readback)
+            if may_repeat:
+                self._next_run.keep(ready)
         return readback.results() | edges.kept
 
     def run(self, pieces: Sequence[Piece], kept: Kept = NONE_KEPT) -> dict[str, Any]:
         """Outputs of several pieces are joined along their first axis, so only those of a single one can be kept."""
+        if self.device.loss:
+            raise GpuFault(self.device.loss)
         try:
-            with self.device.exclusive, gpu_faults():
+            with self.device.exclusive, Faults(self.device.implementation):
                 return self._run(pieces, kept)
         except Declined:
             raise
         except BaseException:
             # An interrupted run may leave a buffer mapped, which the next submit would abort on.
-            abandon(self._mapping)
-            self._mapping = None
-            self.trim()
+            if self._awaited:
+                self._awaited.give_up()
+            self._awaited = None
+            self._drop_memory()
             raise

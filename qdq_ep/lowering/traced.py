@@ -22,6 +22,10 @@ class Premises:
     fed_sizes: list[str]  # the inputs whose elements are symbols
     pinned: dict[str, np.ndarray]  # those whose very values shaped it
 
+    @property
+    def reads_values(self) -> bool:
+        return bool(self.fed_sizes or self.pinned)
+
     def values_hold(self, inputs: Mapping[str, Any]) -> bool:
         pinned = self.pinned.items()
         return not pinned or all(np.asarray(inputs[name]).tobytes() == array.tobytes() for name, array in pinned)

@@ -99,7 +99,7 @@ class Separable(Gemm):
     weights: Weights
 
     package, template = "conv", "conv/separable.wgsl.jinja"
-    is_integer, fewest_rows = True, 64
+    is_integer, suits_matrix_units, fewest_rows = True, False, 64
 
     @classmethod
     def of(cls, b: Builder, codes: Tensor, weights: Weights) -> "Separable | None":

@@ -21,6 +21,7 @@ from .registry import Work, op, require
 
 _THREADS = 256  # and so the most ranges that a workgroup can join
 _SINGLE_PASS_QUADS = 1 << 15
+_MANY_QUADS = 1 << 19  # enough to pay for more workgroups, each of which first joins the ranges
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,14 @@ class _Quantize(_Scan, Spec[_Grid]):
             "scale_and_zero": shader.bind(self.scale.buffer, "u32", writable=True),
         }
 
-    def default(self, key: tuple, target: Target) -> _Grid:
-        return _Grid(16 if self.is_single_pass else 1024)
+    def key(self, sizes: Numbers) -> bool:
+        return sizes.bucket("count") > _MANY_QUADS
 
-    def candidates(self, key: tuple, target: Target) -> list[_Grid]:
-        return [_Grid(most) for most in ((1, 4, 64) if self.is_single_pass else (64, 256, 4096))]
+    def default(self, key: bool, target: Target) -> _Grid:
+        return _Grid(16 if self.is_single_pass else 1024 if key else 256)
+
+    def candidates(self, key: bool, target: Target) -> list[_Grid]:
+        return [_Grid(most) for most in ((1, 4, 64) if self.is_single_pass else (64, 256, 1024, 4096))]
 
     def workgroups(self, sizes: Numbers, config: _Grid) -> int:
         return min(config.most_workgroups, -(-sizes["count"] // config.threads))

@@ -15,7 +15,7 @@ from ..compiler.schedule.tiles import Tile
 from ..compiler.shader import Shader
 from ..compiler.spec import Context, Numbers, PerThread
 from ..compiler.tensor import Dequantized, Tensor
-from ..dtypes import FLOAT
+from ..dtypes import FLOAT, FLOAT16
 from . import movement
 from .elementwise import add
 from .window import Window, result_shape
@@ -38,6 +38,10 @@ class _Operands:
 @dataclass(frozen=True)
 class _Product(_Operands, Gemm):
     template, fewest_rows = "conv/float.wgsl.jinja", 64
+
+    @property
+    def suits_matrix_units(self) -> bool:
+        return self.source.dtype == self.filters.dtype == FLOAT16
 
     @property
     def sizes(self) -> dict[str, Size]:

@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from .. import dtypes
 from ..compiler import layout
 from ..compiler.address import Space, locate
-from ..compiler.buffers import Constant
+from ..compiler.buffers import Constant, Temporary
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
 from ..compiler.dims import Shape, Size, round_up
@@ -56,9 +56,9 @@ def to_signed(b: Builder, values: Tensor | None, dtype: DataType) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """Constant weights in the order that a kernel reads them, with what follows from them for each column."""
+    """Weights in the order that a kernel reads them, with what follows from them for each column."""
 
-    buffer: Constant
+    buffer: Constant | Temporary
     groups: int
     taps: int
     depth: int  # channels in each tap of a group
@@ -139,17 +139,18 @@ def pack_weights(
     def by_tap() -> np.ndarray:
         return _pad(_signed(read())[:, :, 0].T, 1, QUAD)
 
-    def by_word() -> np.ndarray:
-        """As [group][word][column]."""
+    def by_step() -> np.ndarray:
+        """Words as [group][step][column % 4][column / 4][word % 4]."""
         filters = _signed(read()) if joined == 1 else _join_groups(_signed(read()), zeros, groups, joined)
         rows = _pad(_pad(filters, 2, 4).reshape(groups // joined, columns // groups * joined, -1), 2, STEP_BYTES)
-        return _pad(_words_by_column(rows), 2, QUAD)
+        words = _pad(_words_by_column(rows), 2, QUAD)
+        return words.reshape(len(words), -1, 4, words.shape[2] // QUAD, QUAD).transpose(0, 1, 4, 3, 2)
 
     if depthwise:
         buffer = Constant(taps * round_up(columns, QUAD), by_tap)
     else:
         column_bytes = round_up(taps * round_up(depth * joined, 4), STEP_BYTES)
-        buffer = Constant(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_word)
+        buffer = Constant(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_step)
     zero_view = layout.constant(zeros) if zeros.any() else None
     return Weights(buffer, groups // joined, taps, depth * joined, scale, sums, zero_view)
 
@@ -157,7 +158,8 @@ def pack_weights(
 def in_phases(phases: list[Weights]) -> Weights:
     """Those of a transposed convolution. Each phase has other sums, so the kernel takes them itself."""
     first = phases[0]
-    buffer = Constant(first.buffer.nbytes * len(phases), lambda: np.stack([phase.buffer.read() for phase in phases]))
+    parts = [phase.buffer for phase in phases if isinstance(phase.buffer, Constant)]
+    buffer = Constant(first.buffer.nbytes * len(parts), lambda: np.stack([part.read() for part in parts]))
     return replace(first, buffer=buffer, sums=np.zeros_like(first.sums))
 
 
@@ -235,11 +237,15 @@ class PackedProduct(Gemm):
         start = locate(self.source, Space.along(self.source.shape, self.axis))
         return {"start": shader.position(start._replace(terms=tuple(t for t in start.terms if t.counter == "row")))}
 
+    def define_zeros(self, shader: Shader) -> Context:
+        shader.function("left_zero", self.zero, Space.along(self.shape, self.axis))
+        return {"sum_rows": define_right_zero(shader, self.weights, self.shape, self.axis)}
+
     def define(self, shader: Shader) -> Context:
         assert self.source.buffer
         weights, wide = self.weights, is_wide(self.source, self.axis, self.weights)
-        shader.function("left_zero", self.zero, Space.along(self.shape, self.axis))
-        return self.locate_rows(shader) | {
+        context = self.define_zeros(shader) | self.locate_rows(shader)
+        return context | {
             "input": shader.bind(self.source.buffer, "vec4u" if wide else "u32"),
             "wide": wide,
             "unsigned": self.source.dtype == DataType.UINT8,
@@ -247,7 +253,6 @@ class PackedProduct(Gemm):
             "tap_words": weights.tap_words,
             "last_word_mask": 2 ** (8 * (weights.depth % 4 or 4)) - 1,
             "weights": shader.bind(weights.buffer, "vec4u"),
-            "sum_rows": define_right_zero(shader, weights, self.shape, self.axis),
         }
 
 

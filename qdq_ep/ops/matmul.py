@@ -7,23 +7,26 @@ import numpy as np
 from .. import dtypes
 from ..compiler import layout
 from ..compiler.address import Space
+from ..compiler.buffers import Constant, Temporary
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
-from ..compiler.dims import Shape, Size, ceil_div, multiple_of, product, same
+from ..compiler.dims import Dim, Shape, Size, ceil_div, multiple_of, product, round_up, same
 from ..compiler.layout import QUAD
 from ..compiler.rearrange import broadcast_shape
 from ..compiler.schedule import tiles
 from ..compiler.schedule.gemm import Gemm, GemmKey
 from ..compiler.schedule.tiles import Tile
 from ..compiler.shader import Shader
-from ..compiler.spec import Context, Numbers
+from ..compiler.spec import Context, Numbers, PerThread
 from ..compiler.tensor import Dequantized, Tensor, View, walk
-from ..dtypes import FLOAT, INT32
+from ..dtypes import FLOAT, FLOAT16, INT32
 from . import bounds, gemm
 from .elementwise import add, multiply, real
 from .gemm import Operand, Weights
 from .movement import expand, transpose
 from .registry import CONTRIB, Work, op, require
+
+_MANY_ROWS = 1024  # enough to pay for packing the matrix that they all meet
 
 
 def _is_fixed_along(parameter: Tensor, axis: int) -> bool:
@@ -73,6 +76,54 @@ def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias:
     return gemm.real_values(b, sums, axis, left, weights, bias)
 
 
+def _is_zero(x: Tensor) -> bool:
+    return isinstance(x, View) and isinstance(x.buffer, Constant) and x.is_scalar_constant and not x.buffer.read().any()
+
+
+def _define_zeros(shader: Shader, zeros: tuple[Tensor, ...], shape: Shape) -> Context:
+    """One side's zero point needs the other side's sums, unless it is known to be zero."""
+    for name, zero in zip(("left_zero", "right_zero"), zeros):
+        shader.function(name, zero, Space.along(shape, len(shape) - 1))
+    matter = [not _is_zero(zero) for zero in zeros] or [False, False]
+    return {"sum_columns": matter[0], "sum_rows": matter[1]}
+
+
+@dataclass(frozen=True)
+class _Pack(PerThread):
+    source: Tensor
+    weights: Weights
+
+    package, template = "matmul", "matmul/pack.wgsl.jinja"
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        return {"rows": self.weights.steps, "quads": self.weights.quads}
+
+    def define(self, shader: Shader) -> Context:
+        shader.function("source", self.source, Space.along(self.source.shape, 1))
+        return {"packed": shader.bind(self.weights.buffer, "vec4u", writable=True), "depth": self.weights.depth}
+
+
+@dataclass(frozen=True)
+class _FreshlyPackedProduct(gemm.PackedProduct):
+    """Nothing is known of its weights ahead, so the kernel takes their sums itself."""
+
+    right_zero: Tensor
+
+    def define_zeros(self, shader: Shader) -> Context:
+        return _define_zeros(shader, (self.zero, self.right_zero), self.shape) | {"depth": self.weights.depth}
+
+
+def _by_packing(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, Tensor]) -> Tensor:
+    """`left` has codes, and `right` is one matrix of signed ones, which a kernel packs on every run."""
+    (depth, columns), axis = map(int, right.shape), len(shape) - 1
+    buffer = Temporary(int(round_up(depth, gemm.STEP_BYTES) * round_up(columns, QUAD)))
+    weights = Weights(buffer, 1, 1, depth, None, np.zeros(columns, np.int32), None)
+    b.launch(_Pack(right, weights))
+    spec = _FreshlyPackedProduct(b.store_aligned(left, axis), axis, shape, weights, *zeros)
+    return b.anchor(INT32, shape, axis, spec, bindings=2 + b.bindings(*zeros))
+
+
 @dataclass(frozen=True)
 class _ExpressionProduct(Gemm):
     """With `zeros`, the operands are signed codes and these are their zero points."""
@@ -87,6 +138,10 @@ class _ExpressionProduct(Gemm):
     @property
     def is_integer(self) -> bool:
         return bool(self.zeros)
+
+    @property
+    def suits_matrix_units(self) -> bool:
+        return self.is_integer or self.left.dtype == self.right.dtype == FLOAT16
 
     @property
     def _step(self) -> int:
@@ -108,12 +163,8 @@ class _ExpressionProduct(Gemm):
     def define(self, shader: Shader) -> Context:
         for name, operand in (("left", self.left), ("right", self.right)):
             shader.function(name, operand, Space.along(operand.shape, operand.rank - 1))
-        for name, zero in zip(("left_zero", "right_zero"), self.zeros):
-            shader.function(name, zero, Space.along(self.shape, len(self.shape) - 1))
         leader = next(part for part in walk(self.right) if isinstance(part, View))
-        return {
-            "sum_rows": self.is_integer,
-            "sum_columns": self.is_integer,
+        return _define_zeros(shader, self.zeros, self.shape) | {
             "ragged_depth": not multiple_of(self.left.shape[-1], self._step),
             "depth_major": leader.rank > 1 and same(leader.strides[-2], 1),
         }
@@ -122,6 +173,10 @@ class _ExpressionProduct(Gemm):
         """A float tile must suit the most rows of its bucket, since one row too many can add a wave."""
         key = super().key(sizes)
         return key if self.is_integer or key.rows == 1 else key._replace(rows=sizes.bucket("rows", 128))
+
+    def fills_matrices(self, key: GemmKey) -> bool:
+        """With so little depth, packing the operands is most of the work."""
+        return super().fills_matrices(key) and key.steps > 2
 
     def tile(self, key: GemmKey) -> Tile:
         return tiles.for_few_results(*key) or (tiles.for_codes if self.is_integer else tiles.for_floats)(*key)
@@ -149,15 +204,17 @@ def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | No
         return _by_weights(b, left, weights, shape, bias)
     if left.scale and left.codes.shape[-1] * 255 * 255 >= 2**31:
         return None
-    codes, zeros = (
-        tuple(
-            gemm.to_signed(b, tensor and b.make_inlinable(tensor, 1, steps=1), operand.codes.dtype)
-            for tensor, operand in pairs
-        )
-        for pairs in (((left.codes, left), (right.codes, right)), ((left.zero, left), (right.zero, right)))
-    )
-    left_codes, right_codes = (expand(b, signed, operand.codes.shape) for signed, operand in zip(codes, (left, right)))
-    sums = _by_expression(b, left_codes, right_codes, shape, zeros)
+
+    def signed(tensor: Tensor | None, operand: Operand) -> Tensor:
+        return gemm.to_signed(b, tensor and b.make_inlinable(tensor, 1, steps=1), operand.codes.dtype)
+
+    zeros = signed(left.zero, left), signed(right.zero, right)
+    right_codes = expand(b, signed(right.codes, right), right.codes.shape)
+    is_fixed = right_codes.rank == 2 and not any(isinstance(size, Dim) for size in right_codes.shape)
+    if is_fixed and product(shape[:-1]) >= _MANY_ROWS:
+        sums = _by_packing(b, left.codes, right_codes, shape, zeros)
+    else:
+        sums = _by_expression(b, expand(b, signed(left.codes, left), left.codes.shape), right_codes, shape, zeros)
     return gemm.rescale(b, sums, multiply(b, left.scale, right.scale), bias) if left.scale and right.scale else sums
 
 

@@ -17,6 +17,7 @@ from ..compiler.spec import Anchor
 from ..compiler.tensor import Apply, Dequantized, Joined, RowReduction, Tensor, View
 from ..dtypes import FLOAT, INT32
 from ..graph.graph import Graph, input_at
+from .code_sums import quantized_sum
 from .registry import CONTRIB, ONNX, Work, normalize_axis, op, require
 
 _CODES = dtypes.QUANTIZED_INTEGERS | dtypes.MINIFLOATS
@@ -165,6 +166,8 @@ def quantize(
         if _undoes(b, x, dtype, scale, zero):
             assert isinstance(x, Dequantized)
             return x.codes
+        if _are_tame(magnitudes) and (codes := quantized_sum(b, x, dtype, parameters[0], [*parameters, None][1])):
+            return codes
 
     x, parameters[0] = (_to_division_type(b, operand, division) for operand in (x, parameters[0]))
     exact = _is_exact(x)
@@ -181,9 +184,22 @@ def quantize(
     if division != FLOAT:
         function, literals = function + "_narrow", [*literals, division.name]
     elif not exact and ends_a_stage(x.dtype, dtype) and _are_tame(magnitudes) and (known := b.known(parameters[0])):
-        function += "_by_reciprocal"
         parameters[0] = layout.constant(1 / known.read().astype(np.float32))
+        if steps := _sums_as_steps(b, x, parameters[0]):
+            return b.apply("quantize_linear.to_integer", dtype, steps, *parameters[1:], literals=tuple(literals))
+        function += "_by_reciprocal"
     return b.apply(function, dtype, x, *parameters, literals=tuple(literals))
+
+
+def _sums_as_steps(b: Builder, x: Tensor, reciprocal: Tensor) -> Tensor | None:
+    """Where `x` is an integer kernel's result, the reciprocal joins its terms, which many results share."""
+    if not isinstance(x, Apply) or x.function != "lib.rescale":
+        return None
+    if not all(found and found[1] <= _TAME_SCALES[1] for found in (_magnitudes(b, term) for term in x.arguments[1:])):
+        return None
+    steps = b.apply("lib.rescale_to_steps", FLOAT, *x.arguments, reciprocal, exact=False)
+    steps.origin = x.origin
+    return steps
 
 
 def _to_division_type(b: Builder, operand: Tensor, division: DataType) -> Tensor:

@@ -50,6 +50,7 @@ _RELIANCE = {
     Assumption.TIES: Work.ROUNDS | Work.QUANTIZES,
     Assumption.SUBNORMALS: Work.QUANTIZES | Work.DEQUANTIZES,
     Assumption.DOT_PRODUCTS: Work.MULTIPLIES,
+    Assumption.MATRICES: Work.OTHER,  # no op needs them: the kernels fall back on their other loops
 }
 
 

@@ -13,7 +13,8 @@ import onnxruntime
 
 from ..cpu.island import Oracle
 from ..errors import AdapterError, Cause, ClosedError, Declined, GpuFault, InputError, Reason, warn
-from ..gpu.adapters import check_process
+from ..gpu.device import check_process
+from ..gpu.host_threads import PendingCodes
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
 from ..gpu.runner import NONE_KEPT, Kept
@@ -26,6 +27,7 @@ from .feeds import Feeds
 from .gpu_island import GpuIsland, Run
 from .placement import place
 from .providers import PROVIDER
+from .quantized_inputs import QuantizedInputs
 from .recent import Recent
 from .routes import Family, Route, Routes, Selection
 from .settings import Settings
@@ -82,6 +84,7 @@ class Engine:
         others = with_ifs.cpu_islands if with_ifs else None
         self.cpu_islands: CpuIslands = CpuIslands(graph, settings, splits_units, others)
         self._routes = self._open_routes()
+        self.quantized_inputs = QuantizedInputs(graph, bool(self.claims) and settings.placement == "auto")
         # Outputs belong to the caller, so those that are inputs or constants too are copied.
         self._borrowed = {value for value in graph.outputs if value.producer() is None or graph.is_constant(value)}
 
@@ -181,12 +184,17 @@ class Engine:
                 pending += reversed(parts)
                 continue
             if not step.run:
-                values = request.values
-                inputs = [np.asarray(x) if isinstance(x := values[v], GpuArray) else x for v in part.inputs]
-                results = self.cpu_islands.run(part, inputs, request.run_options, request.is_alone)
-                values.update(zip(part.outputs, results))
+                self._run_on_cpu(part, request)
             steps.append(step)
         return steps
+
+    def _run_on_cpu(self, island: Island, request: Request) -> None:
+        values = request.values
+        if quantizes_an_input(island, request.refused):
+            values[island.outputs[0]] = self.quantized_inputs.pending(island.inputs[0], values[island.inputs[0]])
+            return
+        inputs = [np.asarray(x) if isinstance(x := values[v], GpuArray | PendingCodes) else x for v in island.inputs]
+        values.update(zip(island.outputs, self.cpu_islands.run(island, inputs, request.run_options, request.is_alone)))
 
     def _split(self, island: Island, node: ir.Node) -> tuple[list[Island], dict[ir.Node, Reason]]:
         assert self.claims
@@ -209,6 +217,7 @@ class Engine:
     def _run_on_gpu(self, island: Island, request: Request) -> Run:
         profiler, values = self.settings.profiler, request.values
         start = time.time_ns() if profiler else 0
+        self.quantized_inputs.decline_large(island, values)
         on_gpu = self.gpu_island(island)
         run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=bool(request.kept))
         with deferred_interrupts():
@@ -249,6 +258,11 @@ class Engine:
                 self.setting.memory.clear()
                 self.oracle.forget()
                 self.graph.release()
+
+
+def quantizes_an_input(island: Island, refused: Mapping[ir.Node, Reason]) -> bool:
+    reason = refused.get(island.nodes[0]) if len(island.nodes) == 1 else None
+    return reason is not None and reason.code is Cause.FEWER_BYTES
 
 
 def _given_back(latest: Latest, on_gpu: Collection[ir.Node]) -> dict[ir.Node, Reason]:

@@ -9,9 +9,12 @@ from onnx_ir import DataType
 
 from ..compiler.kernel import Dispatch
 from ..compiler.program import Plan
+from ..compiler.target import Assumption
 from ..errors import Cause, Declined
+from ..gpu.assumptions import broken_assumptions
 from ..gpu.calibration import calibration
 from ..gpu.device import Device
+from ..gpu.host_threads import PendingCodes
 from ..gpu.runner import NONE_KEPT, Kept, Piece, Runner
 from ..graph.partition import Island
 from ..lowering.island import Lowering, Setting
@@ -41,7 +44,7 @@ class Run(NamedTuple):
 
 
 def _overlapped_pieces(plan: Plan, inputs: list[Any]) -> int:
-    upload = sum(array.nbytes for array in inputs if isinstance(array, np.ndarray))
+    upload = sum(array.nbytes for array in inputs if isinstance(array, np.ndarray | PendingCodes))
     count = min(upload // _PIECE_BYTES, _MOST_OVERLAPPED_PIECES)
     return count if count > 1 and plan.operations >= _OPERATIONS_PER_BYTE * upload else 1
 
@@ -51,14 +54,16 @@ class GpuIsland:
         self.island, self.device = island, device
         values = (value for node in island.nodes for value in (*setting.graph.reads[node], *node.outputs))
         ieee_half = any(value.dtype == DataType.FLOAT16 for value in values) and calibration(device).has_ieee_half
-        self.programs = Programs(Lowering(setting, island, device.target._replace(ieee_half=ieee_half)))
+        shapes = () if Assumption.MATRICES in broken_assumptions(device) else device.target.matrix_shapes
+        target = device.target._replace(ieee_half=ieee_half, matrix_shapes=shapes, winners=device.winners())
+        self.programs = Programs(Lowering(setting, island, target))
         self.runner = Runner(device)
         self.lock = threading.RLock()
 
     def _cut(self, inputs: Mapping[str, Any], batched: frozenset[str], rows: int) -> Run | None:
         """None unless every piece fits the adapter and keeps its rows apart."""
-        arrays = {name: np.asarray(inputs[name]) for name in batched}
-        starts = range(0, len(arrays[min(batched)]), rows)
+        arrays = {name: x if isinstance(x := inputs[name], PendingCodes) else np.asarray(x) for name in batched}
+        starts = range(0, arrays[min(batched)].shape[0], rows)
         parts = [{**inputs, **{name: array[at : at + rows] for name, array in arrays.items()}} for at in starts]
         planned = [self.programs.plan(part) for part in parts]
         if any(traced.oversize or traced.batched != batched for traced, _ in planned):

@@ -36,7 +36,7 @@ def place(graph: Graph, settings: Settings, evaluate: Evaluate) -> Placement:
         raise InputError(f"placement is {placement!r}, not one of {', '.join(PLACEMENTS)}")
     if settings.cpu_only:
         return Placement(cpu_reason=Reason(settings.cpu_only))
-    adapter = find_adapter(settings.adapter)
+    adapter = find_adapter(settings.adapter, uses_software=placement != "auto")
     if adapter is None:
         return _on_the_cpu(None, "no WebGPU adapter was found", Cause.NO_ADAPTER)
     if adapter.is_software and placement == "auto":

@@ -1,6 +1,6 @@
-"""A call that one session of onnxruntime serves alone goes straight to it the next time.
+"""A call that one session of onnxruntime serves alone, or one GPU island, goes straight to it the next time.
 
-The way through the engine takes 10 to 20 us, and ten times as long once a large tensor has swept the CPU's caches.
+The way through the engine takes 10 to 50 us, and ten times as long once a large tensor has swept the CPU's caches.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ import onnxruntime
 from ..cpu.segment import OrtSegment
 from ..ort.opening import OrtError
 from .engine import Engine, Executed, Latest
+from .repeats import Repeat
 from .routes import size_class
 
 _MOST_SHORTCUTS = 1024
@@ -29,10 +30,21 @@ def _kind(names: Sequence[str] | None, feed: Mapping[str, Any]) -> tuple:
     return type(names), *(names or ()), *inputs
 
 
+def _exact_kind(names: Sequence[str] | None, feed: Mapping[str, Any]) -> tuple:
+    return (
+        type(names),
+        *(names or ()),
+        *[type(x) is np.ndarray and (name, x.dtype, x.shape) for name, x in feed.items()],
+    )
+
+
+def _is_plain(engine: Engine, feed: Mapping[str, Any]) -> bool:
+    are_arrays = all(type(x) is np.ndarray and x.dtype.isnative and x.size for x in feed.values())
+    return are_arrays and feed.keys() == {value.name for value in engine.graph.inputs}
+
+
 def _find(engine: Engine, names: Sequence[str] | None, feed: Mapping[str, Any]) -> _Shortcut | None:
-    if not all(type(x) is np.ndarray and x.dtype.isnative and x.size for x in feed.values()):
-        return None
-    if feed.keys() != {value.name for value in engine.graph.inputs}:
+    if not _is_plain(engine, feed):
         return None
     outputs = engine.outputs(names)
     route = engine.lasting_route(outputs, feed)
@@ -50,12 +62,18 @@ class Shortcuts:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._known: dict[tuple, _Shortcut | None] = {}
+        self._repeat: tuple[tuple, Repeat | None] = (), None  # for the latest call on the GPU, once it has come twice
 
     def run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: onnxruntime.RunOptions | None
     ) -> list[Any] | None:
         """None leaves the call to the engine, which also explains or mends whatever onnxruntime refuses."""
-        if not self._known or type(feed) is not dict or not (shortcut := self._known.get(_kind(names, feed))):
+        if type(feed) is not dict:
+            return None
+        call, repeat = self._repeat
+        if repeat and call == _exact_kind(names, feed) and not (run_options and run_options.terminate):
+            return repeat.run(feed)
+        if not self._known or not (shortcut := self._known.get(_kind(names, feed))):
             return None
         self._engine.check_usable()
         try:
@@ -68,10 +86,17 @@ class Shortcuts:
     def learn(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> None:
         """From a call that the engine has just served."""
         latest = self._engine.latest
-        if not latest or len(latest.steps) != 1 or latest.steps[0].island.on_gpu or type(feed) is not dict:
+        if not latest or not latest.steps or type(feed) is not dict:
+            return
+        if latest.steps[-1].run:
+            call = _exact_kind(names, feed)
+            is_again = call == self._repeat[0] and _is_plain(self._engine, feed)
+            self._repeat = call, Repeat.of(self._engine, latest, names, feed) if is_again else None
+        if len(latest.steps) != 1 or latest.steps[0].island.on_gpu:
             return
         if (kind := _kind(names, feed)) not in self._known and len(self._known) < _MOST_SHORTCUTS:
             self._known[kind] = _find(self._engine, names, feed)
 
     def clear(self) -> None:
         self._known.clear()
+        self._repeat = (), None

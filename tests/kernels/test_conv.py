@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Net, check, check_exact, f32, kernels, oracle
+from support import Net, check, check_exact, f32, families, kernels, oracle
 
 import qdq_ep
 from qdq_ep.compiler.schedule import tiles
@@ -65,7 +65,7 @@ def test_conv_transpose(seed):
     w = net.weights(groups * inputs, outputs, *kernel, axis=1, symmetric=seed % 2)
     x, bias = any_activations(net, 2, groups * inputs, *size), net.normal(groups * outputs)
     y = net.op("ConvTranspose", x, w, bias, group=groups, **attributes)
-    assert "conv.transposed" in kernels(check(net.model(net.q(y)), net.feed))
+    assert "conv.transposed" in families(check(net.model(net.q(y)), net.feed))
 
 
 def test_conv_transpose_output_shape():

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Net, check, f32, kernels, oracle
+from support import Net, check, f32, families, kernels, oracle
 
 MS = "com.microsoft"
 
@@ -53,13 +53,13 @@ def test_random_convolution(seed):
         strides=strides, dilations=dilations, pads=pads, **extra,
     )  # fmt: skip
     ran = [name for name in kernels(check(net.model(net.op("Relu", y)), net.feed)) if name.startswith("conv.")]
-    assert len(ran) == 1 and ("float" in ran[0]) == (x_type not in (np.uint8, np.int8))
+    assert len(ran) == 1 and ("float" in ran[0] or "half" in ran[0]) == (x_type not in (np.uint8, np.int8))
 
 
 @pytest.mark.parametrize(("axis", "kernel"), [(0, "conv.float_transposed"), (1, "conv.transposed")])
 def test_transposed_with_scales_on_either_axis(net, axis, kernel):
     y = net.op("ConvTranspose", net.activations(1, 8, 5, 6), net.weights(8, 6, 3, 3, axis=axis), strides=[2, 2])
-    assert kernel in kernels(check(net.model(net.q(y)), net.feed))
+    assert kernel in families(check(net.model(net.q(y)), net.feed))
 
 
 @pytest.mark.parametrize("is_float", [False, True])

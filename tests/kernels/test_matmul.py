@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import Net, check, check_exact, f32, kernels, weight_bytes
+from support import Net, check, check_exact, f32, families, kernels, weight_bytes
 
 MS = "com.microsoft"
 SHAPES = [
@@ -137,8 +137,7 @@ def test_a_quantizer_after_reshapes_joins_the_epilogue_before_them():
     projected = net.op("Add", net.qdq(net.op("MatMul", x, net.weights(24, 24, axis=1))), net.normal(24))
     heads = net.qdq(net.op("Transpose", net.op("Reshape", projected, [0, 0, 3, 8]), perm=[0, 2, 1, 3]))
     y = net.op("GlobalMaxPool", net.op("MatMul", heads, net.op("Transpose", heads, perm=[0, 1, 3, 2])))
-    used = kernels(check(net.model(y), net.feed))
-    assert [kernel.split("_split")[0] for kernel in used[:2]] == ["matmul.int8_weights", "matmul.int8"]
+    assert families(check(net.model(y), net.feed))[:2] == ["matmul.int8_weights", "matmul.int8"]
 
 
 def test_attention():

@@ -16,7 +16,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_case_runs_its_kernels_correctly(case):
+def test_case_runs_its_kernels_correctly(case, adapter_for_case):
     model, feed = case.build()
     assert case.kernels
     assert set(case.kernels) <= set(kernels(check(model, feed)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import Net, assert_identical, assert_on_gpu, check, f32, oracle
+from support import Net, assert_identical, assert_on_gpu, check, f32, kernels, oracle
 
 import qdq_ep
 from qdq_ep.compiler import library
@@ -50,11 +50,37 @@ def test_pad_and_concat_stay_in_bounds(checked):
     [(") - 1u)]", "))]"), ("] = encoded;", " + 1u] = encoded;"), ("[thread] = total;", "[thread + 1u] = total;")],
     ids=["read", "write", "workgroup"],
 )
-def test_an_access_one_past_the_end_is_found(checked, monkeypatch, old, new):
+def test_an_access_one_past_the_end_is_found(checked, no_matrix_units, monkeypatch, old, new):
     plant(monkeypatch, old, new)
     model, feed = padded_rows()
     with pytest.raises(AssertionError, match="out of bounds"):
         qdq_ep.InferenceSession(model, placement="all").run(None, feed)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("<RightMatrix, col_major>(&stage, at", "<RightMatrix, col_major>(&stage, 9999u + at"),
+        ("sums, pitch * ITEMS_PER_VECTOR", "sums, 99u * pitch * ITEMS_PER_VECTOR"),
+    ],
+    ids=["load", "store"],
+)
+def test_a_matrix_that_reaches_past_the_end_is_found(checked, matrix_units, net, monkeypatch, old, new):
+    plant(monkeypatch, old, new)
+    model = net.model(net.op("MatMulInteger", net.input(net.codes((20, 40))), net.codes((40, 24), np.int8)))
+    with pytest.raises(AssertionError, match="out of bounds"):
+        qdq_ep.InferenceSession(model, placement="all").run(None, net.feed)
+
+
+def test_flawed_matrix_units_are_left_unused(matrix_units, net, monkeypatch, request):
+    adapter = find_adapter().index
+    plant(monkeypatch, "stage, at * ITEMS_PER_VECTOR, sums,", "stage, at * ITEMS_PER_VECTOR, SumMatrix(),")
+    assumptions.broken_assumptions.cache_clear()
+    request.addfinalizer(assumptions.broken_assumptions.cache_clear)
+    model = net.model(net.op("MatMulInteger", net.input(net.codes((20, 40))), net.codes((40, 24), np.int8)))
+    session = qdq_ep.InferenceSession(model, placement="all", adapter=adapter)
+    assert_identical(session.run(None, net.feed)[0], oracle(model, net.feed)[0])
+    assert kernels(session) == ["matmul.int8_weights_split"]
 
 
 def test_this_adapter_passes_the_known_answer_test():

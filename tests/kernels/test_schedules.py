@@ -24,7 +24,7 @@ cases = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 @cases
-def test_every_candidate_runs_and_is_timed_from_one_trace(case):
+def test_every_candidate_runs_and_is_timed_from_one_trace(case, adapter_for_case):
     model, feed = case.build()
     session = qdq_ep.InferenceSession(model, placement="all")
     (island,) = map(session.engine.gpu_island, session.engine.islands)
@@ -37,10 +37,11 @@ def test_every_candidate_runs_and_is_timed_from_one_trace(case):
         island.trim()  # so that no earlier result can stand in for this one
         piece = Piece(plan.using(index, dispatch), inputs)
         for name, result in island.runner.run([piece]).items():
-            if dispatch.kernel.spec.is_integer or not (dispatch.kernel.operations or "reduce" in dispatch.variant):
+            if not dispatch.kernel.spec.sums_floats:
                 assert_identical(result, expected[name])
             else:  # a float sum in another order
-                np.testing.assert_allclose(result, expected[name], atol=1e-5 * np.abs(expected[name]).max())
+                last_place = np.finfo(np.float16).eps if result.dtype == np.float16 else 1e-7
+                np.testing.assert_allclose(result, expected[name], last_place, 1e-5 * np.abs(expected[name]).max())
     assert time_dispatches(island.runner, piece, None, 1)[0, index] > 0
     assert len(island.programs.traces) == 1
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import Net, assert_on_gpu, oracle, weight_bytes
+from support import Net, assert_identical, assert_on_gpu, oracle, weight_bytes
 
 import qdq_ep
 from qdq_ep.gpu.adapters import Adapter
@@ -169,3 +169,34 @@ def test_heavy_branches_that_go_back_to_the_cpu_share_one_session(costs, monkeyp
         feed = {"input0": net.codes((1, 64, 2, 2)), "flag": np.array(value)}
         np.testing.assert_allclose(session.run(None, feed)[0], oracle(model, feed)[0], atol=0.11)
     assert [node.op_type for node in held_convolutions(session)] == ["If"]
+
+
+@pytest.mark.parametrize("zero", [np.uint8(3), np.int8(-7), None])
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_a_large_input_crosses_as_codes_with_the_same_result(costs, zero, goes_back):
+    costs.round_trip, costs.bus_bytes, costs.dispatch = 9 * goes_back, 1e15, 0
+    net = Net()
+    x = net.input(net.normal(1, 4, 256, 256), ["n", 4, 256, 256], "x")
+    model = net.model(net.op("MaxPool", net.q(x, 0.03, zero), kernel_shape=[1, 1], strides=[1, 2]))
+    session = qdq_ep.InferenceSession(model)
+    for batch in 1, 3, 3, 3, 3:
+        feed = {"x": net.normal(batch, 4, 256, 256).swapaxes(2, 3)}
+        feed["x"][0, 0, 0, :10:2] = np.nan, np.inf, -np.inf, 0.045, 1e-42
+        assert_identical(session.run(None, feed)[0], oracle(model, feed)[0])
+        quantize, pool = session.explain()
+        assert pool.provider == ("cpu" if goes_back else "wgpu")
+        assert goes_back or (quantize.code == "fewer_bytes") == (batch > 1)
+    assert goes_back or not qdq_ep.explain(session, feed).blocking
+    assert qdq_ep.compare(session, feed).passed
+
+
+def test_a_large_input_that_is_on_the_gpu_or_has_other_readers_is_quantized_there(costs):
+    costs.round_trip, costs.bus_bytes, costs.dispatch = 0, 1e15, 0
+    net = Net()
+    pool = net.op("MaxPool", net.q(x := net.input(net.normal(3, 4, 256, 256), name="x")), kernel_shape=[2, 2])
+    alone = qdq_ep.InferenceSession(net.model(pool))
+    alone.run(None, {"x": qdq_ep.OrtValue.ortvalue_from_numpy(net.feed["x"], "wgpu")})
+    shared = qdq_ep.InferenceSession(net.model(pool, net.op("Neg", x)))
+    shared.run(None, net.feed)
+    for session in alone, shared:
+        assert_on_gpu(session)

@@ -8,7 +8,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import wgpu
 from support import in_a_process, kernels
 
 import qdq_ep
@@ -17,7 +16,7 @@ from qdq_ep import AdapterError, FallbackWarning, InferenceSession
 
 @pytest.fixture(params=["shader", "memory"])
 def fault(request, device, monkeypatch):
-    """Real errors of wgpu. Returns a word of the reason."""
+    """Real errors of the implementation. Returns a word of the reason."""
     if request.param == "shader":
         compile_all = device.compile
 
@@ -127,8 +126,9 @@ def test_ctrl_c_anywhere_in_a_run_leaves_the_session_usable(session, net, assert
     assert call > 20
 
 
-def test_ctrl_c_waits_until_wgpu_is_done(session, net, monkeypatch, assert_right):
-    wait, waited = wgpu.GPUPromise.sync_wait, []
+def test_ctrl_c_waits_until_the_gpu_is_done(session, device, net, monkeypatch, assert_right):
+    (work := device.queue.on_submitted_work_done_async()).sync_wait()
+    wait, waited = type(work).sync_wait, []
 
     def wait_through_ctrl_c(promise):
         signal.raise_signal(signal.SIGINT)
@@ -138,7 +138,7 @@ def test_ctrl_c_waits_until_wgpu_is_done(session, net, monkeypatch, assert_right
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr(wgpu.GPUPromise, "sync_wait", wait_through_ctrl_c)
+            patched.setattr(type(work), "sync_wait", wait_through_ctrl_c)
             session.run(None, net.feed)
     finally:
         assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler

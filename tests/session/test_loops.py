@@ -16,8 +16,8 @@ LOOP = next_run._STREAK + 2
 
 @pytest.fixture(autouse=True)
 def every_run_is_short(device, monkeypatch):
-    if not device.is_threaded or device.checks_bounds:
-        pytest.skip("this device finishes no commands ahead")
+    if not device.is_threaded or device.checks_bounds or device.implementation.records_on_submit:
+        pytest.skip("this device never runs commands for nothing")
     monkeypatch.setattr(next_run, "_SHORT_SECONDS", 60)
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import wgpu
 from support import Net, assert_identical, assert_on_gpu, f32
 
 from qdq_ep import InferenceSession, OrtValue
@@ -28,7 +27,6 @@ def calls(device, monkeypatch):
         count(owner, name)
     for name in ("create_buffer", "create_bind_group"):
         count(type(device.handle), name)
-    assert isinstance(device.queue, wgpu.GPUQueue)
     return counts
 
 
@@ -91,7 +89,9 @@ def test_outputs_for_the_host_come_back_in_the_same_submit(calls):
         binding.bind_output(name, "cpu" if index % 2 else "wgpu")
     calls.clear()
     session.run_with_iobinding(binding)
-    assert (calls["submit"] <= 2, calls["copy_buffer_to_buffer"]) == (True, COUNT // 2)  # wgpu's map submits too
+    uploads = session.engine.device.has_host_memory  # the one input on the host is then a copy too
+    assert calls["submit"] <= 2  # wgpu's map submits too
+    assert calls["copy_buffer_to_buffer"] == COUNT // 2 + uploads
     assert [value.is_resident for value in binding.get_outputs()] == [True, False] * (COUNT // 2)
     assert [array[0] for array in binding.copy_outputs_to_cpu()] == list(range(1, COUNT + 1))
 
@@ -162,4 +162,4 @@ def test_prepared_commands_do_not_keep_an_input_alive(device):
     del value
     assert device.allocated_bytes <= before - 400_000
     runner = session.engine.gpu_islands[0].runner
-    assert not any(loaded.commands._entries or loaded.groups._entries for loaded in runner._loaded.values())
+    assert not any(loaded.prepared._entries or loaded.groups._entries for loaded in runner._loaded.values())

@@ -110,3 +110,35 @@ def test_a_branch_on_the_cpu_does_not_keep_the_other_off_the_gpu(net):
     for value in True, True, True, False:
         session.run(None, net.feed | {flag: np.array(value)})
     assert_on_gpu(session)
+
+
+def test_the_same_call_on_the_gpu_skips_the_engine_until_anything_else_runs(model, net, long_ways):
+    session = qdq_ep.InferenceSession(model, placement="all")
+    second = [session.get_outputs()[1].name]
+    calls = [(3, None, 1), (3, None, 1), (3, None, 0), (3, second, 1), (3, second, 1), (3, second, 0), (4, second, 1)]
+    for rows, names, engine_runs in calls:
+        feed = {"x": net.normal(rows, 8)[:, ::2]}
+        long_ways.clear()
+        assert_identical(session.run(names, feed)[-1], -feed["x"])
+        assert len(long_ways) == engine_runs
+        assert_on_gpu(session)
+
+
+def test_a_repeated_call_still_heeds_values_that_shape_it(net):
+    x, shape = net.input(net.normal(12), name="x"), net.input(np.int64([3, 4]), name="shape")
+    model = net.model(net.op("Softmax", net.op("Reshape", x, shape)))
+    session = qdq_ep.InferenceSession(model, placement="all")
+    for sizes in [3, 4], [3, 4], [3, 4], [2, 6]:
+        assert session.run(None, net.feed | {"shape": np.int64(sizes)})[0].shape == tuple(sizes)
+
+
+def test_a_repeated_call_still_heeds_terminate_and_close(model, net):
+    session, options = qdq_ep.InferenceSession(model, placement="all"), onnxruntime.RunOptions()
+    for _ in range(3):
+        session.run(None, net.feed, options)
+    options.terminate = True
+    with pytest.raises(qdq_ep.InputError, match="terminate"):
+        session.run(None, net.feed, options)
+    session.close()
+    with pytest.raises(qdq_ep.ClosedError):
+        session.run(None, net.feed)

@@ -69,8 +69,8 @@ def test_a_model_on_the_cpu_has_onnxruntime_nodes_under_their_given_names(cnn):
 def test_timestamps_are_checked_against_the_hosts_clock(split_model, monkeypatch, request, nanoseconds, clock):
     """On any adapter: the stamps here are made up from the host's own times."""
 
-    def made_up(device, loaded, piece, indices, repeats):
-        seconds = np.array([timing._by_host_clock(device, loaded, piece, i, repeats) * repeats for i in indices])
+    def made_up(device, launches, repeats):
+        seconds = np.array([timing._by_host_clock(device, launch, repeats) * repeats for launch in launches])
         return np.rint(seconds * 1e9 / nanoseconds), seconds.sum()
 
     device = open_device(find_adapter())
@@ -82,3 +82,13 @@ def test_timestamps_are_checked_against_the_hosts_clock(split_model, monkeypatch
     assert result.clock == clock and all(kernel.seconds.median > 0 for kernel in result.kernels if kernel.bytes)
     assert 0 < result.ceilings.bytes_per_second < np.inf
     assert calibration(device).tick == (pytest.approx(52e-9, 1e-3) if clock == "timestamps" else None)
+
+
+def test_a_kernel_on_the_matrix_units_is_held_to_their_ceiling(command, saved, net, matrix_units):
+    model = net.model(net.op("MatMulInteger", net.input(net.codes((64, 64))), net.codes((64, 64), np.int8)))
+    result = qdq_ep.profile(model, net.feed, runs=1)
+    (kernel,), ceilings = result.kernels, result.ceilings
+    assert kernel.on_matrix_units and ceilings.half_matrix_operations_per_second is None
+    shares = kernel.operations_per_second / ceilings.integer_matrix_operations_per_second
+    assert kernel.share_of_ceiling == pytest.approx(max(shares, kernel.bytes_per_second / ceilings.bytes_per_second))
+    assert "int8 matrices" in command("profile", saved(model), "--runs", 1).out

@@ -1,22 +1,26 @@
 """The kernel of attention, and how it is cut among workgroups and threads."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple
 
+from ...dtypes import FLOAT16
 from ..address import Space
-from ..dims import Size, power_of_two, product
+from ..dims import Size, power_of_two, product, round_up
 from ..layout import QUAD
 from ..shader import Shader
 from ..spec import Context, Numbers, Spec
-from ..target import Target
+from ..target import MatrixShape, Subgroup, Target
 from ..tensor import Tensor
 
 _FEW_QUERIES = 4
 _MANY_QUERIES = 4096  # in all heads
+_FEW_KEYS = 256
 # As (own rows, row threads, key threads).
 _SMALL, _NARROW, _WIDE = _TILES = (2, 8, 16), (4, 8, 8), (4, 8, 16)
+_MATRIX_TILES = (2, 16, 8), (2, 16, 16), (2, 8, 16), (4, 8, 8), (1, 16, 8)  # best first
 
 
 class MaskedRows(StrEnum):
@@ -40,11 +44,32 @@ class AttentionTile(NamedTuple):
     row_threads: int
     key_threads: int
     value_threads: int
+    subgroup: Subgroup | None = None
+    matrix_shape: MatrixShape | None = None
+
+
+class _StageParts(NamedTuple):
+    """Where things lie in the stage of attention/matrix_products.wgsl.jinja, in vectors. The queries come first."""
+
+    depth_vectors: int
+    width_vectors: int
+    sums_pitch: int
+    keys: int
+    weights: int
+    sums: int
+    end: int
 
 
 class AttentionKey(NamedTuple):
     queries: int  # in all heads; 0 where each head has few
     keys: int
+
+
+def _with_subgroups(tile: AttentionTile, target: Target) -> AttentionTile:
+    subgroup = target.subgroup
+    return (
+        tile._replace(subgroup=subgroup) if subgroup and tile.row_threads * tile.key_threads >= subgroup.lanes else tile
+    )
 
 
 @dataclass(frozen=True)
@@ -100,15 +125,46 @@ class Attention(Spec[AttentionTile]):
                 return tile
         return self._tile(False, 4, 4, 16)
 
+    def _stage_parts(self, tile: AttentionTile) -> _StageParts:
+        assert tile.matrix_shape
+        rows, keys = tile.own_rows * tile.row_threads, QUAD * tile.key_threads
+        units = tile.matrix_shape.depth, tile.matrix_shape.columns
+        depth, width = (int(round_up(size, unit)) // 8 for size, unit in zip(self._widths, units))
+        sums_pitch = max(keys // QUAD, 2 * width) + 2
+        sizes = rows * (depth + 1), keys * (max(depth, width) + 1), 2 * rows * (keys // 8 + 1), rows * sums_pitch
+        return _StageParts(depth, width, sums_pitch, *itertools.accumulate(sizes))
+
+    def _on_matrix_units(self, target: Target) -> Iterator[AttentionTile]:
+        """Those that fit, best first."""
+        shape = target.matrix_shape(is_integer=False)
+        if shape and target.ieee_half and all(x.dtype == FLOAT16 for x in (self.queries, self.keys, self.values)):
+            for own_rows, row_threads, key_threads in _MATRIX_TILES:
+                tile = AttentionTile(True, own_rows, row_threads, key_threads, key_threads, shape.subgroup, shape)
+                threads = row_threads * key_threads
+                reductions = 2 * threads * (key_threads > shape.subgroup.lanes)
+                is_whole = own_rows * row_threads >= shape.rows and threads >= shape.subgroup.lanes
+                if is_whole and 16 * (self._stage_parts(tile).end + reductions) <= target.workgroup_bytes:
+                    yield tile
+
     def default(self, key: AttentionKey, target: Target) -> AttentionTile:
         if not key.queries:
-            return self._tile(False, 1, 1, min(256, max(32, power_of_two(-(-key.keys // QUAD)))))
-        tile = _SMALL if key.queries < _MANY_QUERIES else _NARROW if max(self._widths) <= 32 else _WIDE
-        return self._fitted(*tile, target)
+            tile = self._tile(False, 1, 1, min(256, max(32, power_of_two(-(-key.keys // QUAD)))))
+        else:
+            is_few = key.queries < _MANY_QUERIES
+            is_short = bool(target.subgroup) and key.queries >= 4 * _MANY_QUERIES and key.keys <= _FEW_KEYS
+            threads = _SMALL if is_few else _NARROW if is_short or max(self._widths) <= 32 else _WIDE
+            on_units = sorted(self._on_matrix_units(target), key=lambda tile: is_few and tile.key_threads < 16)
+            tile = on_units[0] if on_units else self._fitted(*threads, target)
+        return _with_subgroups(tile, target)
 
     def candidates(self, key: AttentionKey, target: Target) -> Iterator[AttentionTile]:
-        yield from (self._tile(False, 1, 1, key_threads) for key_threads in (32, 256))
-        yield from (self._fitted(*tile, target) for tile in _TILES)
+        for tile in *(self._tile(False, 1, 1, n) for n in (32, 256)), *(self._fitted(*n, target) for n in _TILES):
+            yield from (tile, _with_subgroups(tile, target))
+        yield from self._on_matrix_units(target)
+
+    def context(self, config: AttentionTile) -> Context:
+        shape = config.matrix_shape
+        return config._asdict() | {"matrix": bool(shape), "parts": shape and self._stage_parts(config)}
 
     def workgroups(self, sizes: Numbers, config: AttentionTile) -> int:
         return sizes["heads"] * -(-sizes["rows"] // (config.own_rows * config.row_threads))

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from ..dims import multiple_of
 from ..spec import Context, Numbers, Spec
-from ..target import Target
-from . import tiles
+from ..target import MatrixShape, Target
+from . import matrix_tiles, tiles
+from .matrix_tiles import MatrixTile
 from .tiles import Tile
 
 # A float sum that has grown large rounds small terms away, so a long one is taken in stretches. Both are in steps.
 _LONGEST_SUM, _STRETCH = 96, 64
+_FEWEST_MATRIX_ROWS = 8
 _MANY_ROUNDS = 3  # of a staged loop, beside which one more load of a tile is cheap
 
 
@@ -26,7 +28,7 @@ def _typical(sizes: Numbers, name: str, smallest: int) -> int:
     return sizes.bucket(name, smallest) * 49 // 64 if name in sizes.varying else sizes[name]
 
 
-class Gemm(Spec[Tile]):
+class Gemm(Spec[Tile | MatrixTile]):
     """Its sizes include the batches, rows, quads and steps of the template."""
 
     fewest_rows = 256  # that get a tile of their own, but for a single row
@@ -34,26 +36,53 @@ class Gemm(Spec[Tile]):
     def tile(self, key: GemmKey) -> Tile:
         return tiles.for_packed(*key)
 
+    @property
+    def suits_matrix_units(self) -> bool:
+        """Whether its operands are bytes or float16 values, whose products those units get exactly."""
+        return self.is_integer
+
+    def fills_matrices(self, key: GemmKey) -> bool:
+        return key.rows >= _FEWEST_MATRIX_ROWS and key.quads > 1
+
+    def _matrix_shape(self, target: Target) -> MatrixShape | None:
+        is_exact = self.suits_matrix_units and (self.is_integer or target.ieee_half)
+        return target.matrix_shape(self.is_integer) if is_exact else None
+
     def key(self, sizes: Numbers) -> GemmKey:
         rows = 1 if sizes["rows"] == 1 else _typical(sizes, "rows", self.fewest_rows)
         return GemmKey(sizes.bucket("batches", 1), rows, _typical(sizes, "quads", 64), _typical(sizes, "steps", 64))
 
-    def default(self, key: GemmKey, target: Target) -> Tile:
+    def _for_threads(self, key: GemmKey, target: Target) -> Tile:
         tile = tiles.fitted(self.tile(key), target)
-        tile = tile._replace(branchless=tile.staged and key.steps >= _MANY_ROUNDS * tile.steps * tile.split)
+        tile = tile._replace(branchless=tile.staged and key.steps >= _MANY_ROUNDS * tile.depth)
         is_short = key.steps <= max(_LONGEST_SUM, _STRETCH * tile.split)
         return tile if self.is_integer or is_short else tile._replace(stretch=_STRETCH)
 
-    def candidates(self, key: GemmKey, target: Target) -> Iterator[Tile]:
-        """The defaults of larger and smaller products, which suit smaller and larger GPUs."""
-        for factor in (1 / 64, 1 / 16, 1 / 4, 4, 16, 64):
-            yield self.default(key._replace(rows=max(1, round(key.rows * factor))), target)
-            yield self.default(key._replace(quads=max(1, round(key.quads * factor))), target)
+    def default(self, key: GemmKey, target: Target) -> Tile | MatrixTile:
+        if (shape := self._matrix_shape(target)) and self.fills_matrices(key):
+            return matrix_tiles.default(shape, target.workgroup_bytes, *key)
+        return self._for_threads(key, target)
 
-    def workgroups(self, sizes: Numbers, config: Tile) -> int:
-        row_tiles = -(-sizes["rows"] // (config.rows * config.row_threads))
-        return sizes["batches"] * row_tiles * -(-sizes["quads"] // (config.quads * config.quad_threads))
+    def candidates(self, key: GemmKey, target: Target) -> Iterator[Tile | MatrixTile]:
+        """The defaults of larger and smaller products suit smaller and larger GPUs."""
+        shape = self._matrix_shape(target)
+        for factor in (1,) if shape and self.fills_matrices(key) else (1 / 64, 1 / 16, 1 / 4, 4, 16, 64):
+            yield self._for_threads(key._replace(rows=max(1, round(key.rows * factor))), target)
+            yield self._for_threads(key._replace(quads=max(1, round(key.quads * factor))), target)
+        if shape:
+            yield from matrix_tiles.candidates(shape, target.workgroup_bytes, *key)
 
-    def context(self, config: Tile) -> Context:
-        is_ragged = not multiple_of(self.sizes["steps"], config.steps * config.split)
-        return {"tile": config, "split": config.split > 1, "ragged": is_ragged, "integer": self.is_integer}
+    def workgroups(self, sizes: Numbers, config: Tile | MatrixTile) -> int:
+        return sizes["batches"] * -(-sizes["rows"] // config.height) * -(-sizes["quads"] // config.width)
+
+    def context(self, config: Tile | MatrixTile) -> Context:
+        shape = config.shape if isinstance(config, MatrixTile) else None
+        return {
+            "tile": config,
+            "matrix": bool(shape),
+            "matrix_shape": shape,
+            "subgroup": shape and shape.subgroup,
+            "split": config.split > 1,
+            "ragged": not multiple_of(self.sizes["steps"], config.depth),
+            "integer": self.is_integer,
+        }

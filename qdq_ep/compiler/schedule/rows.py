@@ -9,7 +9,7 @@ from ..dims import Size, multiple_of, power_of_two, same
 from ..layout import QUAD
 from ..shader import Shader
 from ..spec import Context, Numbers, Spec
-from ..target import Target
+from ..target import Subgroup, Target
 from ..tensor import RowReduction, Tensor, View
 
 _FEWEST_THREADS, _MOST_THREADS = 128, 256
@@ -19,11 +19,12 @@ class RowsConfig(NamedTuple):
     threads: int
     row_threads: int  # that share a row
     passes: int  # quads of the row for each of them
+    subgroup: Subgroup | None
 
 
-def _sharing(quads: int, quads_per_thread: int) -> RowsConfig:
+def _sharing(quads: int, quads_per_thread: int, subgroup: Subgroup | None) -> RowsConfig:
     row_threads = min(_MOST_THREADS, power_of_two(-(-quads // quads_per_thread)))
-    return RowsConfig(max(_FEWEST_THREADS, row_threads), row_threads, -(-quads // row_threads))
+    return RowsConfig(max(_FEWEST_THREADS, row_threads), row_threads, -(-quads // row_threads), subgroup)
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ class Rows(Spec[RowsConfig]):
         return -(-sizes.bucket("length") // QUAD)
 
     def default(self, key: int, target: Target) -> RowsConfig:
-        return _sharing(key, quads_per_thread=4)
+        return _sharing(key, 4, target.subgroup)
 
     def candidates(self, key: int, target: Target) -> Iterator[RowsConfig]:
-        return (_sharing(key, quads_per_thread) for quads_per_thread in (1, 2, 8))
+        return (_sharing(key, own, subgroup) for own in (1, 2, 4, 8) for subgroup in (target.subgroup, None))
 
     def workgroups(self, sizes: Numbers, config: RowsConfig) -> int:
         return -(-sizes["rows"] // (config.threads // config.row_threads))

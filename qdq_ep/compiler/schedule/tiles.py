@@ -18,7 +18,7 @@ SEPARABLE_STEPS = 128
 
 
 class Tile(NamedTuple):
-    """The fields of `tile` in lib/gemm.wgsl.jinja."""
+    """The fields of `tile` in lib/gemm_threads.wgsl.jinja."""
 
     staged: bool
     rows: int
@@ -33,6 +33,20 @@ class Tile(NamedTuple):
     @property
     def threads(self) -> int:
         return self.row_threads * self.quad_threads * self.split
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.row_threads
+
+    @property
+    def width(self) -> int:
+        """In quads."""
+        return self.quads * self.quad_threads
+
+    @property
+    def depth(self) -> int:
+        """The steps of one round of the loop."""
+        return self.steps * self.split
 
     @property
     def round_rows(self) -> int:
@@ -108,9 +122,9 @@ def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
     """Workgroups run in waves, and a last wave that is half empty takes as long as a full one."""
 
     def cost(tile: Tile) -> float:
-        height, width = tile.rows * tile.row_threads, 4 * tile.quads * tile.quad_threads
+        height, width = tile.height, 4 * tile.width
         waves = -(-batches * -(-rows // height) * -(-4 * quads // width) // _UNITS)
-        depth = steps + -steps % (tile.steps * tile.split)
+        depth = steps + -steps % tile.depth
         products, loads, results = height * width * depth, (height + width) * depth, height * width * tile.split
         latency = 64 / tile.threads  # in waves
         return (waves + latency) * (products + 32 * loads + 4 * results)

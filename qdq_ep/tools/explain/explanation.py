@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...errors import Cause
 from ...runtime.engine import Engine, Executed
 from ...runtime.explain import NodeRecord
 from ...runtime.explain import explain as node_records
@@ -59,7 +60,8 @@ class Explanation:
 
     @property
     def blocking(self) -> list[NodeRecord]:
-        return [record for record in self.nodes if record.provider == "cpu"]
+        """An input that is quantized as part of its upload holds nothing up."""
+        return [record for record in self.nodes if record.provider == "cpu" and record.code is not Cause.FEWER_BYTES]
 
 
 def _refusals(records: Sequence[NodeRecord], steps: Sequence[Executed]) -> list[Refusal]:

@@ -26,6 +26,7 @@ _REMEDIES = {
     Cause.NEIGHBOUR: Remedy("Lift the refusal of the node beside it.", True),
     Cause.PLACEMENT: Remedy("Use placement 'all' or 'auto'."),
     Cause.SLOWER: Remedy("Use a larger batch, or placement 'all'."),
+    Cause.FEWER_BYTES: Remedy("Nothing: this is the faster way. Placement 'all' keeps it on the GPU."),
     Cause.SOFTWARE_ADAPTER: Remedy("Use a GPU, or placement 'all'."),
     Cause.NO_ADAPTER: Remedy("Install the GPU's driver; `qdq-ep adapters` lists what wgpu finds."),
     Cause.FLAWED_ADAPTER: Remedy("Update the GPU's driver, or choose another adapter."),

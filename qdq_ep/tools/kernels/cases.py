@@ -46,6 +46,10 @@ class Case:
         """None for an output that the case leaves to the oracle."""
         return [self._array(y, 0) if "data" in y else None for y in self.spec.get("outputs", {"y": {}}).values()]
 
+    @property
+    def needs_matrix_units(self) -> bool:
+        return all(kernel.endswith("_matrix") for kernel in self.kernels)
+
     def build(self) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
         """The model and its feed."""
         inputs = self.spec["inputs"]

@@ -2,7 +2,7 @@
 
 from ...compiler import library
 from ...compiler.program import Plan
-from ...compiler.target import Target
+from ...compiler.target import MatrixShape, Subgroup, Target
 from ...cpu.island import Oracle
 from ...errors import InputError
 from ...graph.graph import Graph
@@ -11,16 +11,20 @@ from ...lowering.island import Lowering, Setting
 from ...lowering.programs import Programs
 from .cases import Case, read_cases
 
+_SHAPES = MatrixShape(True, 16, 16, 32, Subgroup(32)), MatrixShape(False, 16, 16, 16, Subgroup(32))
+_WITH_MATRIX_UNITS = Target(workgroup_bytes=48 << 10, ieee_half=True, matrix_shapes=_SHAPES)
+
 
 def plan_of(case: Case) -> Plan:
-    """For WebGPU's default limits."""
+    """For WebGPU's default limits; or for NVIDIA's matrix units, if the case is about those."""
     model, feed = case.build()
     graph = Graph(model)
     oracle = Oracle(graph)
     graph.fold_constants(oracle, keep_weights=True)
     claims = Claims(graph, "all")
     (island,) = claims.islands()
-    return Programs(Lowering(Setting(graph, oracle, claims.on_host), island, Target())).plan(feed).plan
+    target = _WITH_MATRIX_UNITS if case.needs_matrix_units else Target()
+    return Programs(Lowering(Setting(graph, oracle, claims.on_host), island, target)).plan(feed).plan
 
 
 def wgsl_of(variant: str) -> str:

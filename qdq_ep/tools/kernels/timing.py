@@ -11,6 +11,7 @@ from ...gpu.timing import time_sustained
 from ...graph.graph import Graph
 from ...runtime.engine import Engine
 from ...runtime.settings import Settings
+from ..tune import describe
 from .cases import Case, read_cases
 
 
@@ -32,7 +33,7 @@ def _time(package: str, case: Case, runner: Runner, piece: Piece, indices: list[
     seconds = float(time_sustained(runner, piece, measured.tick)[indices].sum())
     rate = sum(map(plan.traffic, dispatches)) / seconds
     operations = sum(plan.size(dispatch.kernel.operations) for dispatch in dispatches) / seconds
-    variant, config = dispatches[-1].variant, str(dispatches[-1].config).partition("(")[2].removesuffix(")")
+    variant, config = dispatches[-1].variant, describe(dispatches[-1].config)
     return KernelTiming(package, case.name, variant, config, seconds, rate, rate / measured.memory_bytes, operations)
 
 

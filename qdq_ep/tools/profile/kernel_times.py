@@ -56,6 +56,7 @@ class KernelProfile:
     operations_per_second: float | None = None
     bound: str | None = None  # "memory" or "compute": the ceiling that leaves it less room
     share_of_ceiling: float | None = None
+    on_matrix_units: bool = False
 
 
 def _qdq_role(op_types: Sequence[str]) -> str | None:
@@ -74,7 +75,13 @@ def gpu_kernels(
     for piece in pieces:
         times = time_dispatches(runner, piece, calibration(runner.device).tick, WARM_UP + runs)[WARM_UP:]
         for position, dispatch in enumerate(piece.plan.dispatches):
-            key = position, dispatch.variant, dispatch.kernel.origins, dispatch.kernel.spec.is_integer
+            key = (
+                position,
+                dispatch.variant,
+                dispatch.kernel.origins,
+                dispatch.kernel.spec.is_integer,
+                dispatch.on_matrix_units,
+            )
             samples[key] += times[:, position]
             work[key] += piece.plan.traffic(dispatch), piece.plan.size(dispatch.kernel.operations)
     graph = lowering.setting.graph
@@ -82,7 +89,7 @@ def gpu_kernels(
     ceilings, found, name, op_type = calibration(runner.device), [], "", ""
     # Backwards, so that a preparing kernel, which has no node of its own, takes the node of the kernel after it.
     for key, times in reversed(samples.items()):
-        _, kernel, origins, integer = key
+        _, kernel, origins, integer, on_units = key
         nodes = sorted({node for origin in origins for node in stands_for[origin]}, key=graph.position.__getitem__)
         if nodes:
             main = main_node(nodes)
@@ -92,7 +99,10 @@ def gpu_kernels(
         elapsed = max(seconds.median, 1e-9)
         fastest = {"memory": nbytes / ceilings.memory_bytes}
         if operations:
-            fastest["compute"] = operations / (ceilings.integer_operations if integer else ceilings.float_operations)
+            rate = ceilings.matrix_operations(integer) if on_units else None
+            fastest["compute"] = operations / (
+                rate or (ceilings.integer_operations if integer else ceilings.float_operations)
+            )
         bound = max(fastest, key=fastest.__getitem__)
         found.append(
             KernelProfile(
@@ -111,6 +121,7 @@ def gpu_kernels(
                 operations / elapsed or None,
                 bound,
                 fastest[bound] / elapsed,
+                on_units,
             )
         )
     return found[::-1]

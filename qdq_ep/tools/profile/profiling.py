@@ -47,6 +47,8 @@ class Ceilings:
     bytes_per_second: float
     integer_operations_per_second: float | None
     float_operations_per_second: float | None
+    integer_matrix_operations_per_second: float | None
+    half_matrix_operations_per_second: float | None
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,13 @@ def _ceilings(engine: Engine, kernels: Sequence[KernelProfile]) -> Ceilings | No
     if not engine.device or not any(kernel.provider == "wgpu" for kernel in kernels):
         return None
     measured, kinds = calibration(engine.device), {kernel.integer for kernel in kernels if kernel.operations}
+    on_units = {kernel.integer for kernel in kernels if kernel.on_matrix_units}
     return Ceilings(
         measured.memory_bytes,
         measured.integer_operations if True in kinds else None,
         measured.float_operations if False in kinds else None,
+        measured.matrix_operations(True) if True in on_units else None,
+        measured.matrix_operations(False) if False in on_units else None,
     )
 
 

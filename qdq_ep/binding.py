@@ -16,8 +16,8 @@ from onnx_ir import DataType
 from . import dtypes
 from .errors import Declined, GpuFault, InputError
 from .gpu.adapters import find_adapter, open_device
+from .gpu.edges import Kept
 from .gpu.resident import GpuArray
-from .gpu.runner import Kept
 from .graph.declared import NodeArg, element_name
 from .runtime.feeds import Holder, native, require_memory, unknown_name
 

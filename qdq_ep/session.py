@@ -14,7 +14,8 @@ from .cpu.ort import saturates, save_optimized
 from .cpu.replacements import Adapters, Replacements
 from .errors import InputError, ModelError, one_line
 from .gpu.adapters import list_adapters
-from .gpu.runner import NONE_KEPT, Kept
+from .gpu.edges import Kept
+from .gpu.runner import NONE_KEPT
 from .graph.declared import ModelMetadata, NodeArg
 from .graph.load import ModelSource, read
 from .graph.tensors import slots

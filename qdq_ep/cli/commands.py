@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` waits for none of it."""
 
+import contextlib
 import sys
 import warnings
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..errors import QdqError
+from ..errors import AdapterError, QdqError
 from .options import Adapter, Dim, Fetch, Html, Input, Inputs, Json, Model, Placement, RequireGpu, Seed, Shape, Top
 
 if TYPE_CHECKING:
@@ -300,8 +301,10 @@ def adapters(as_json: Json = False) -> None:
     from ..gpu.adapters import find_adapter, list_adapters
     from . import catalog
 
-    found = list_adapters()
-    _present(found, catalog.adapters_report(found, find_adapter()), as_json=as_json)
+    found, default = list_adapters(), None
+    with contextlib.suppress(AdapterError):  # the variable names none of them, which this list helps to mend
+        default = find_adapter()
+    _present(found, catalog.adapters_report(found, default), as_json=as_json)
 
 
 def _say(message: object, *_: object) -> None:

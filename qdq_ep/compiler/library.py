@@ -1,9 +1,9 @@
 """The kernel packages on disk: their manifests, and rendering their templates."""
 
+import contextlib
 import functools
 import hashlib
 import json
-import threading
 from collections.abc import Hashable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -80,6 +80,18 @@ def _float_format(dtype: DataType) -> FloatFormat:
     )
 
 
+class _CompiledTemplates(jinja2.FileSystemBytecodeCache):
+    """In a temporary folder of the user's own. They save a third of a second, so no fault of theirs is an error."""
+
+    def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with contextlib.suppress(Exception):
+            super().load_bytecode(bucket)
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with contextlib.suppress(OSError):
+            super().dump_bytecode(bucket)
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -89,6 +101,8 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
         auto_reload=False,
     )
+    with contextlib.suppress(OSError, RuntimeError):  # there is no safe folder
+        environment.bytecode_cache = _CompiledTemplates(pattern=f"qdq_ep_{jinja2.__version__}_%s.cache")
     narrow_floats = sorted(dtypes.MINIFLOATS | dtypes.FLOATS - {dtypes.FLOAT})
     environment.globals.update(
         float_formats={dtype.name: _float_format(dtype) for dtype in narrow_floats},
@@ -98,11 +112,10 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def preload(is_needless: threading.Event) -> None:
+def preload() -> None:
     """Compile the templates ahead of their first use."""
     for name in _environment().list_templates(["jinja"]):
-        if not is_needless.is_set():
-            _environment().get_template(name)
+        _environment().get_template(name)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import wgpu
 
-from ..compiler import library
 from ..errors import AdapterError, GpuFault
 from . import checking
 from .assumptions import broken_assumptions
@@ -82,15 +81,10 @@ def _describe(index: int, owner: Wgpu, handle: wgpu.GPUAdapter) -> Adapter:
 
 @functools.cache
 def _enumerate() -> list[Adapter]:
-    is_needless = threading.Event()
-    threading.Thread(target=library.preload, args=[is_needless], daemon=True).start()  # while the drivers start
     with _runtime_directory():
         owners = filter(None, (WGPU, dawn()))
         found = [(owner, handle) for owner in owners for handle in sorted(owner.adapters(), key=_rank)]
-    adapters = [_describe(index, owner, handle) for index, (owner, handle) in enumerate(found)]
-    if all(adapter.is_software for adapter in adapters):
-        is_needless.set()
-    return adapters
+    return [_describe(index, owner, handle) for index, (owner, handle) in enumerate(found)]
 
 
 def list_adapters() -> list[Adapter]:

@@ -14,7 +14,7 @@ from .device import Device, padded
 STATUS_BYTES = 16  # they lead the readback
 
 _MOST_WORKGROUPS = 65535  # in one dimension
-_FIRST_PART = 10  # dispatches
+_LONG_WORKGROUPS = 400  # in the average dispatch
 _MOST_WASTE = 3  # how many times a plan's own extents may serve it, beyond the following, which cost next to nothing
 _FREE_WORKGROUPS = 1000
 _FREE_BYTES = 512 << 10
@@ -105,12 +105,16 @@ class Recording:
         return encoder
 
 
-def _part_ends(count: int) -> Iterator[int]:
-    """Where submitting takes the time, the GPU works on each part while the next and longer one is submitted."""
-    end = _FIRST_PART
-    while 2 * end <= count:
+def _part_ends(launches: Sequence[Launch]) -> Iterator[int]:
+    """Where submitting takes the time, the GPU works on each part while the next and longer one is submitted.
+
+    A part costs the host as much as ten dispatches, so a short run, which waits for the host, has few.
+    """
+    is_long = sum(launch.workgroups for launch in launches) > _LONG_WORKGROUPS * len(launches)
+    end = 3 if is_long else 16
+    while 3 * end <= len(launches):
         yield end
-        end *= 4
+        end *= 5
 
 
 class Commands:
@@ -125,7 +129,7 @@ class Commands:
         clears: list[Clear],
     ) -> None:
         self._handle, self._finishes_ahead = device.handle, device.implementation.records_on_submit
-        ends = [0, *(_part_ends(len(launches)) if self._finishes_ahead else ()), len(launches)]
+        ends = [0, *(_part_ends(launches) if self._finishes_ahead else ()), len(launches)]
         *heads, last = (launches[start:stop] for start, stop in itertools.pairwise(ends))
         self._recordings = [Recording(head, () if index else before) for index, head in enumerate(heads)]
         self._recordings.append(Recording(last, () if heads else before, after, clears))

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import wgpu
 
+from ..compiler import library
 from ..compiler.kernel import Dispatch
 from ..compiler.target import Target
 from ..compiler.tuning import Winners
@@ -81,6 +82,7 @@ class Device:
         self._relays: list[wgpu.GPUBuffer] = []
         self._relays_lock = threading.Lock()
         self._workers = ThreadPoolExecutor(os.cpu_count(), "qdq_ep")
+        self._workers.submit(library.preload)  # while the driver starts
         with Faults(implementation):
             self.handle = implementation.open(adapter, features, required)
         self.queue = self.handle.queue

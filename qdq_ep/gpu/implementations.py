@@ -120,10 +120,11 @@ class Dawn(Wgpu):
         self._unfreed: list[weakref.ref[memoryview]] = []  # the memory of host buffers that were dropped
 
     def adapters(self) -> list[wgpu.GPUAdapter]:
-        with _without_dawns_remarks():
+        found: list[Any] = []
+        with contextlib.suppress(OSError, *self.errors), _without_dawns_remarks():  # wgpu serves in its place
             with contextlib.suppress(RuntimeError):  # the program has started Dawn itself, with toggles of its own
                 self._extras.set_instance_extras(enable_toggles=["allow_unsafe_apis", "vulkan_enable_f16_on_nvidia"])
-            found: list[Any] = self._gpu.enumerate_adapters_sync()
+            found = self._gpu.enumerate_adapters_sync()
         return [adapter for adapter in found if "implicit-device-synchronization" in adapter.features]
 
     def matrix_shapes(self, adapter: Any) -> tuple[MatrixShape, ...]:

@@ -30,6 +30,7 @@ class Memory:
         self._slots: dict[int, wgpu.GPUBuffer] = {}
         self._outlets: dict[int, Outlet] = {}
         self._stagings: dict[int, tuple[wgpu.GPUBuffer, np.ndarray]] = {}
+        self._tables: tuple[np.ndarray, dict[Buffer, np.ndarray]] | None = None
         self._states: dict[Buffer, wgpu.GPUBuffer] = {}
         self.recyclers: dict[str, Recycler] = defaultdict(lambda: Recycler(device))
 
@@ -49,6 +50,12 @@ class Memory:
                 self._slots[slot] = self._device.buffer(self._grown(old, size))
                 has_moved |= old is not None
         return has_moved
+
+    def tables(self, plan: Plan) -> dict[Buffer, np.ndarray]:
+        """They may be as large as a tensor, so only the latest are kept."""
+        if self._tables is None or self._tables[0] is not plan.uniforms:
+            self._tables = plan.uniforms, plan.tables()
+        return self._tables[1]
 
     def outlet(self, piece: int, size: int) -> Outlet:
         old = self._outlets.get(piece)

@@ -1,4 +1,4 @@
-"""Runs the plans of one island: one submit, and at most one readback, for each piece of a run."""
+"""Runs the plans of one island: one set of commands, and at most one readback, for each piece of a run."""
 
 import contextlib
 import itertools
@@ -11,26 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 
-from .. import dtypes
-from ..compiler.buffers import STATUS, Buffer, Temporary
+from ..compiler.buffers import STATUS, Buffer
 from ..compiler.kernel import Dispatch, Kernel
 from ..compiler.program import Plan, Program
 from ..errors import Declined, GpuFault
-from . import host_threads
 from .checking import assert_no_strays
 from .commands import STATUS_BYTES, Clear, Commands, Copy, Extents, Launch
 from .device import UNIFORM, Device, Pipeline, padded
-from .host_threads import PendingCodes
+from .edges import Edges, Kept
 from .implementations import Faults
 from .interrupts import deferred_interrupts
 from .memory import Memory, Placed
 from .next_run import NextRun
 from .outlets import MOST_HOST_BYTES, Outlet
 from .readback import Readback
-from .resident import GpuArray, Storage, WhileAlive
+from .resident import WhileAlive
 
-# The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
-Kept = Mapping[str, GpuArray | None]
 NONE_KEPT: Kept = MappingProxyType({})
 
 _LONG_UPLOAD = 2 << 20  # bytes; from here on, it is worth finishing the commands on another thread meanwhile
@@ -41,18 +37,6 @@ _KEPT_GROUPS = 4096
 class Piece(NamedTuple):
     plan: Plan
     inputs: Mapping[str, Any]
-
-
-class _Edges(NamedTuple):
-    """Where the inputs and outputs of one piece lie."""
-
-    uploads: dict[Buffer, np.ndarray | PendingCodes]
-    placed: dict[Buffer, Storage]
-    kept: dict[str, GpuArray]
-
-    @property
-    def upload_bytes(self) -> int:
-        return sum([data.size for data in self.uploads.values()])
 
 
 @dataclass
@@ -86,7 +70,6 @@ class Runner:
         self.device, self.memory = device, Memory(device)
         self._loaded: weakref.WeakKeyDictionary[Program, _Loaded] = weakref.WeakKeyDictionary()
         self._pipelines: weakref.WeakKeyDictionary[Dispatch, Pipeline] = weakref.WeakKeyDictionary()
-        self._tables: tuple[np.ndarray, dict[Buffer, np.ndarray]] | None = None
         self._strays = device.buffer(4) if device.checks_bounds else None
         self._next_run = NextRun(device)
         self._finishes_slowly = device.is_threaded and not device.implementation.records_on_submit
@@ -95,47 +78,19 @@ class Runner:
     def trim(self) -> None:
         """Free everything but the weights."""
         self._drop_memory()
-        if self.device.has_host_memory:  # which is freed only once the queue has moved on
+        if self.device.has_host_memory:  # which Dawn frees in the submit that follows a finished one
             with contextlib.suppress(GpuFault), deferred_interrupts(), Faults(self.device.implementation):
+                self.device.wait()
                 self.device.wait()
 
     def _drop_memory(self) -> None:
         self.memory.trim()
-        self._tables = None
         self._forget_bindings()
         self._next_run.release()
 
     def _forget_bindings(self) -> None:
         for program, loaded in list(self._loaded.items()):
             self._loaded[program] = _Loaded(loaded.uniforms)
-
-    def _tables_of(self, plan: Plan) -> dict[Buffer, np.ndarray]:
-        """They may be as large as a tensor, so only the latest are kept."""
-        if self._tables is None or self._tables[0] is not plan.uniforms:
-            self._tables = plan.uniforms, plan.tables()
-        return self._tables[1]
-
-    def _edges(self, piece: Piece, kept: Kept) -> _Edges:
-        plan, edges = piece.plan, _Edges({}, {}, {})
-        for name, source in plan.program.inputs.items():
-            value = piece.inputs[name]
-            if isinstance(value, GpuArray) and value.device is self.device:
-                edges.placed[source] = value.storage
-            else:
-                edges.uploads[source] = value if type(value) is PendingCodes else dtypes.to_storage(np.asarray(value))
-        if plan.program.tables:
-            edges.uploads.update(self._tables_of(plan))
-        for name, (buffer, dtype, _) in plan.program.outputs.items() if kept else ():
-            if name not in kept:
-                continue
-            shape, nbytes, array = plan.output_shapes[name], plan.size(buffer.nbytes), kept[name]
-            is_alike = array and (array.device, array.element_type, array.shape) == (self.device, dtype, shape)
-            if not array or not is_alike or array.storage.buffer.size < nbytes:
-                array = self.memory.recyclers[name].array(dtype, shape, nbytes)
-            array.on_host, edges.kept[name] = None, array
-            if isinstance(buffer, Temporary):  # else no kernel writes it, and it is copied
-                edges.placed.setdefault(buffer, array.storage)
-        return edges
 
     def _compile(self, plan: Plan) -> list[Pipeline]:
         """New weights are uploaded while the driver compiles."""
@@ -184,37 +139,17 @@ class Runner:
             for dispatch, pipeline, count in zip(plan.dispatches, self._compile(plan), workgroups)
         ]
 
-    def _upload(self, program: Program, edges: _Edges, staged: Sequence[np.ndarray] = ()) -> None:
-        for memory, data in zip(staged, edges.uploads.values()):
-            if isinstance(data, PendingCodes):
-                data.write_into(memory[: data.size])
-            else:
-                host_threads.copy(memory[: data.size], data)
-        for buffer, data in () if staged else edges.uploads.items():
-            self.device.write(
-                self.memory.find(program, buffer, edges.placed), np.asarray(data).reshape(-1).view(np.uint8)
-            )
-
     def stage(self, piece: Piece) -> list[Launch]:
         """Put everything that a plan reads on the device."""
         self._next_run.release()
-        edges = self._edges(piece, {})
+        edges = Edges(self.device, self.memory, *piece, NONE_KEPT)
         launches = self._bind(piece.plan, self._load(piece.plan, edges.placed), edges.placed, piece.plan.workgroups)
-        self._upload(piece.plan.program, edges)
+        edges.upload()
         return launches
 
-    def _staging(self, plan: Plan, index: int, edges: _Edges, sizes: list[int]) -> tuple[list[np.ndarray], list[Copy]]:
-        if not sizes:
-            return [], []
-        offsets = list(itertools.accumulate(sizes, initial=0))
-        buffer, memory = self.memory.staging(index, offsets[-1])
-        slots = (self.memory.find(plan.program, upload, edges.placed) for upload in edges.uploads)
-        copies = [Copy(buffer, offset, slot, 0, size) for offset, slot, size in zip(offsets, slots, sizes)]
-        return [memory[start:stop] for start, stop in itertools.pairwise(offsets)], copies
-
-    def _prepare(self, plan: Plan, index: int, edges: _Edges) -> _Prepared:
+    def _prepare(self, plan: Plan, index: int, edges: Edges) -> _Prepared:
         """Commands that were encoded for a similar shape are kept, so a stream of new lengths finds them ready."""
-        program, (uploads, placed, kept), loaded = plan.program, edges, self._load(plan, edges.placed)
+        program, placed, kept, loaded = plan.program, edges.placed, edges.kept, self._load(plan, edges.placed)
         storages = [*placed.values(), *[array.storage for array in kept.values()]]
         # Staging memory is filled again by the next run, so only a run that waits for the GPU can use it.
         is_staged = (
@@ -228,7 +163,7 @@ class Runner:
                 return known
         read_back = [name for name in program.outputs if name not in kept]
         copied = [name for name, x in kept.items() if placed.get(program.outputs[name].buffer) is not x.storage]
-        extents = Extents.of(plan, [data.size for data in uploads.values() if is_staged], read_back + copied)
+        extents = Extents.of(plan, [data.size for data in edges.uploads.values() if is_staged], read_back + copied)
         if self._strays:  # as a stream of similar shapes would launch them
             extents = extents._replace(workgroups=[count + 2 for count in extents.workgroups])
         if known:
@@ -237,7 +172,7 @@ class Runner:
                 known.uniforms = plan.uniforms
                 return known
 
-        staged, before = self._staging(plan, index, edges, extents.input_bytes)
+        staged, before = edges.staging(index, extents.input_bytes)
         sizes = dict(zip(read_back + copied, extents.output_bytes))
         offsets = list(itertools.accumulate((sizes[name] for name in read_back), initial=STATUS_BYTES))
         outlet = self.memory.outlet(index, offsets[-1])
@@ -262,18 +197,16 @@ class Runner:
         loaded.prepared.put(key, prepared, storages)
         return prepared
 
-    def _may_repeat(self, plan: Plan, edges: _Edges) -> bool:
+    def _may_repeat(self, plan: Plan, edges: Edges) -> bool:
         """Whether it can run once more for nothing: on no memory of the caller's, and trusting no table in a slot."""
         is_contained = not (edges.placed or edges.kept or plan.program.tables or self._strays)
         return is_contained and edges.upload_bytes > 0  # an upload finds a lost device
 
-    def _submit(
-        self, plan: Plan, prepared: _Prepared, edges: _Edges, ready: list[wgpu.GPUCommandBuffer] | None
-    ) -> None:
+    def _submit(self, prepared: _Prepared, edges: Edges, ready: list[wgpu.GPUCommandBuffer] | None) -> None:
         finished = ready.copy if ready else prepared.commands.take()
         if not ready and self._finishes_slowly and edges.upload_bytes >= _LONG_UPLOAD:
             finished = self.device.start(finished)
-        self._upload(plan.program, edges, prepared.staged)
+        edges.upload(prepared.staged)
         if prepared.outlet:
             prepared.outlet.arm()
         for part in finished():
@@ -294,16 +227,16 @@ class Runner:
     def _run(self, pieces: Sequence[Piece], kept: Kept) -> dict[str, Any]:
         device, plans, submitted, may_repeat = self.device, [piece.plan for piece in pieces], [], False
         for index, piece in enumerate(pieces):
-            edges, ready = self._edges(piece, kept if len(pieces) == 1 else NONE_KEPT), None
+            edges, ready = Edges(device, self.memory, *piece, kept if len(pieces) == 1 else NONE_KEPT), None
             if self._finishes_slowly:
                 may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
                 ready = self._next_run.take(piece.plan if may_repeat else None)
             submitted.append(prepared := self._prepare(piece.plan, index, edges))
             if ready or prepared.commands.is_prepared:
-                self._submit(piece.plan, prepared, edges, ready)
+                self._submit(prepared, edges, ready)
             else:
                 with device.in_use():
-                    self._submit(piece.plan, prepared, edges, ready)
+                    self._submit(prepared, edges, ready)
         if self._strays:
             assert_no_strays(device.queue, self._strays, [d.kernel.spec.template for d in plans[0].dispatches])
         readback = Readback(device, plans, submitted[0].regions)

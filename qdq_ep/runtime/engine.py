@@ -14,10 +14,11 @@ import onnxruntime
 from ..cpu.island import Oracle
 from ..errors import AdapterError, Cause, ClosedError, Declined, GpuFault, InputError, Reason, warn
 from ..gpu.device import check_process
+from ..gpu.edges import Kept
 from ..gpu.host_threads import PendingCodes
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.resident import GpuArray
-from ..gpu.runner import NONE_KEPT, Kept
+from ..gpu.runner import NONE_KEPT
 from ..graph.graph import Graph
 from ..graph.partition import Island, Repetition, partition
 from ..lowering.island import Setting

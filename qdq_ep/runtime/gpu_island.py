@@ -14,8 +14,9 @@ from ..errors import Cause, Declined
 from ..gpu.assumptions import broken_assumptions
 from ..gpu.calibration import calibration
 from ..gpu.device import Device
+from ..gpu.edges import Kept
 from ..gpu.host_threads import PendingCodes
-from ..gpu.runner import NONE_KEPT, Kept, Piece, Runner
+from ..gpu.runner import NONE_KEPT, Piece, Runner
 from ..graph.partition import Island
 from ..lowering.island import Lowering, Setting
 from ..lowering.programs import Programs

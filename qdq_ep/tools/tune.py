@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..compiler.kernel import Dispatch
+from ..compiler.target import MatrixShape
 from ..errors import AdapterError, GpuFault, one_line
 from ..gpu.calibration import calibration
 from ..gpu.runner import Piece
@@ -78,12 +79,10 @@ class _Contest:
 
 
 def describe(config: tuple) -> str:
-    """Its fields that are set. The shapes of the adapter's own units are the same for all."""
+    """Its fields that are set, but for the matrix units' shape, which is the adapter's."""
     fields = config._asdict().items()  # type: ignore[attr-defined]
-    named = (
-        name if value is True or isinstance(value, tuple) else f"{name}={value}" for name, value in fields if value
-    )
-    return ", ".join(named)
+    shown = ((name, value) for name, value in fields if value and not isinstance(value, MatrixShape))
+    return ", ".join(name if value is True or isinstance(value, tuple) else f"{name}={value}" for name, value in shown)
 
 
 def _jobs(island: GpuIsland, piece: Piece) -> Iterator[_Job]:
@@ -128,8 +127,9 @@ def tune(
 ) -> Tuning:
     """Sessions that are opened afterwards use the winners, for inputs of about these sizes."""
     engine, steps, request = settled_run(as_session(model, placement, adapter), feed, outputs)
-    if not engine.device:
-        raise AdapterError(f"there is nothing to tune: {engine.cpu_reason.text if engine.cpu_reason else 'no adapter'}")
+    if not engine.device or not any(step.run for step in steps):
+        reason = engine.cpu_reason.text if engine.cpu_reason else "no node ran on the GPU; `explain` says why"
+        raise AdapterError(f"there is nothing to tune: {reason}")
     jobs: list[_Job] = []
     for step in steps:
         if step.run:

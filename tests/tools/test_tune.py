@@ -120,7 +120,7 @@ def test_a_tuned_float_sum_still_equals_its_stages(last_is_fastest):
     assert qdq_ep.compare(model, net.feed).passed
 
 
-def test_with_nothing_on_the_gpu_it_says_why(model, net):
-    session = qdq_ep.InferenceSession(model, providers=["CPUExecutionProvider"])
-    with pytest.raises(qdq_ep.AdapterError, match="nothing to tune"):
-        qdq_ep.tune(session, net.feed)
+def test_with_nothing_on_the_gpu_it_says_so(net):
+    model = net.model(net.op("Det", net.input(net.normal(3, 3))))
+    with pytest.raises(qdq_ep.AdapterError, match="nothing to tune: no node ran on the GPU"):
+        qdq_ep.tune(model, net.feed)

@@ -126,7 +126,8 @@ def _by_size(results: int, quads: int, vectors: int) -> tuple[int, ...]:
         return _SHALLOW
     if results > 8e6 and vectors >= 128:
         return _LARGEST
-    return _WIDE if quads >= 128 and vectors >= 8 else _TALL
+    tile = _WIDE if quads >= 128 and vectors >= 8 else _TALL
+    return (*tile[:-1], 2) if vectors < 16 and vectors % 4 in (1, 2) else tile  # which pads a short depth less
 
 
 def _vectors(shape: MatrixShape, steps: int) -> int:

@@ -1,0 +1,72 @@
+"""Where the inputs and outputs of one piece of a run lie, and how its inputs get to the GPU."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dtypes
+from ..compiler.buffers import Buffer, Temporary
+from ..compiler.program import Plan
+from . import host_threads
+from .commands import Copy
+from .device import Device
+from .host_threads import PendingCodes
+from .memory import Memory
+from .resident import GpuArray, Storage
+
+# The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
+Kept = Mapping[str, GpuArray | None]
+
+
+class Edges:
+    def __init__(self, device: Device, memory: Memory, plan: Plan, inputs: Mapping[str, Any], kept: Kept) -> None:
+        self._device, self._memory, self._program = device, memory, plan.program
+        self.uploads: dict[Buffer, np.ndarray | PendingCodes] = {}  # each has a byte for each element
+        self.placed: dict[Buffer, Storage] = {}
+        self.kept: dict[str, GpuArray] = {}
+        for name, source in plan.program.inputs.items():
+            value = inputs[name]
+            if isinstance(value, GpuArray) and value.device is device:
+                self.placed[source] = value.storage
+            else:
+                self.uploads[source] = value if type(value) is PendingCodes else dtypes.to_storage(np.asarray(value))
+        if plan.program.tables:
+            self.uploads.update(memory.tables(plan))
+        self.upload_bytes = sum([data.size for data in self.uploads.values()])
+        for name in plan.program.outputs if kept else ():
+            if name in kept:
+                self._keep(plan, name, kept[name])
+
+    def _keep(self, plan: Plan, name: str, array: GpuArray | None) -> None:
+        buffer, dtype, _ = plan.program.outputs[name]
+        shape, nbytes = plan.output_shapes[name], plan.size(buffer.nbytes)
+        is_alike = array and (array.device, array.element_type, array.shape) == (self._device, dtype, shape)
+        if not array or not is_alike or array.storage.buffer.size < nbytes:
+            array = self._memory.recyclers[name].array(dtype, shape, nbytes)
+        array.on_host, self.kept[name] = None, array
+        if isinstance(buffer, Temporary):  # else no kernel writes it, and it is copied
+            self.placed.setdefault(buffer, array.storage)
+
+    def staging(self, piece: int, sizes: list[int]) -> tuple[list[np.ndarray], list[Copy]]:
+        """Host memory of these sizes for the uploads, and the commands that fetch them from there."""
+        if not sizes:
+            return [], []
+        offsets = list(itertools.accumulate(sizes, initial=0))
+        buffer, memory = self._memory.staging(piece, offsets[-1])
+        slots = (self._memory.find(self._program, upload, self.placed) for upload in self.uploads)
+        copies = [Copy(buffer, offset, slot, 0, size) for offset, slot, size in zip(offsets, slots, sizes)]
+        return [memory[start:stop] for start, stop in itertools.pairwise(offsets)], copies
+
+    def upload(self, staged: Sequence[np.ndarray] = ()) -> None:
+        """Into that memory, or else through the queue."""
+        if not staged:
+            for buffer, data in self.uploads.items():
+                slot = self._memory.find(self._program, buffer, self.placed)
+                self._device.write(slot, data if isinstance(data, np.ndarray) else np.ravel(data).view(np.uint8))
+        for memory, data in zip(staged, self.uploads.values()):
+            if isinstance(data, PendingCodes):
+                data.write_into(memory[: data.size])
+            else:
+                host_threads.copy(memory[: data.size], data)

@@ -1,6 +1,6 @@
 """How a matrix product is cut among the subgroups that drive the matrix units.
 
-The thresholds come from timing up to fifty tiles on each of 120 shapes, on an H200, whose matrices are 16 x 16.
+The thresholds come from timing about fifty tiles on each of 130 shapes, on an H200, whose matrices are 16 x 16.
 """
 
 from collections.abc import Iterator

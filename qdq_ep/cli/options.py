@@ -16,7 +16,9 @@ Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of random inputs
 Placement = Annotated[
     str, Option(metavar="auto|all|qdq", help="The GPU takes what is faster there, all it can, or only Q, DQ and BN.")
 ]
-Adapter = Annotated[str | None, Option(metavar="NAME", help="An adapter's index, or words from its row in `adapters`.")]
+Adapter = Annotated[
+    str | None, Option(metavar="NAME", help="An adapter's index, or words from its name, back end and implementation.")
+]
 
 Json = Annotated[bool, Option("--json", help="Print the whole result as JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write the whole result as a self-contained page.")]

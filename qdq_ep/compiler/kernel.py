@@ -35,8 +35,11 @@ class Kernel:
             self._dispatches[config] = Dispatch(self, config, context)
         return self._dispatches[config]
 
+    def _default(self, key: Any) -> "Dispatch":
+        return self.configured(self.spec.default(key, self._target))
+
     def _candidates(self, key: Any) -> list["Dispatch"]:
-        configs = [self.spec.default(key, self._target), *self.spec.candidates(key, self._target)]
+        configs = [self._default(key).config, *self.spec.candidates(key, self._target)]
         return [self.configured(config) for config in dict.fromkeys(configs)]
 
     def candidates(self, sizes: Numbers) -> list["Dispatch"]:
@@ -46,7 +49,7 @@ class Kernel:
     def tuning_name(self, sizes: Numbers) -> str:
         """Float sums that differ only in what is fused to them share a winner: a fused kernel must equal its stages."""
         key = self.spec.key(sizes)
-        default = self.configured(self.spec.default(key, self._target))
+        default = self._default(key)
         code = self.spec.template if self.spec.sums_floats else default.source
         return tuning.digest(library.version(), code, key, default.config)
 
@@ -55,10 +58,9 @@ class Kernel:
         key, winners = self.spec.key(sizes), self._target.winners
         if key not in self._chosen:
             entry = winners.get(self.tuning_name(sizes)) if winners and winners.names else None
-            tuned = (
-                other for other in (self._candidates(key) if entry else ()) if tuning.spelled(other.config) == entry
-            )
-            self._chosen[key] = next(tuned, None) or self.configured(self.spec.default(key, self._target))
+            candidates = self._candidates(key) if entry else []
+            tuned = (other for other in candidates if tuning.spelled(other.config) == entry)
+            self._chosen[key] = next(tuned, None) or self._default(key)
         return self._chosen[key]
 
     def render(self, context: Context) -> str:

@@ -11,6 +11,7 @@ from ..compiler.kernel import Kernel
 from ..compiler.target import MatrixShape
 from . import probes
 from .device import Device
+from .implementations import TIMESTAMPS
 from .probes import THREADS
 from .runner import Piece, Runner
 from .timing import measure_tick, time_dispatches, time_sustained
@@ -64,7 +65,7 @@ class Calibration:
     @property
     def tick(self) -> float | None:
         """Seconds in a unit of the adapter's timestamps; None where it has none, or none that count."""
-        return self._measured_tick if "timestamp-query" in self._device.target.features else None
+        return self._measured_tick if TIMESTAMPS in self._device.target.features else None
 
     @functools.cached_property
     def _measured_tick(self) -> float | None:

@@ -1,6 +1,6 @@
 """Large arrays on their way to or from the GPU, moved by several cores.
 
-The threads are onnxruntime's, which wake three times as fast as Python's can hand on the interpreter's lock.
+The threads are onnxruntime's, because Python's are slow to hand on the interpreter's lock.
 """
 
 import functools

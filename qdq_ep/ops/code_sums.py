@@ -54,11 +54,14 @@ def fit(left: Coding, right: Coding, result: Coding, sign: int, has_relu: bool) 
     room = (wanted[i, j].astype(np.int64) << shift) - a[i] * lefts[:, None, None] - b[j] * rights[:, None]
     least = room.max(2, initial=-(2**62), where=wanted[i, j] > lowest)
     most = room.min(2, initial=2**62, where=wanted[i, j] < highest) + (1 << shift) - 1
-    for k, m in np.argwhere(least <= most)[:1]:
-        offset = np.clip(ideal[k, m], least[k, m], most[k, m])
-        sums = a[:, None] * lefts[k] + (b * rights[m] + offset)
-        if np.abs(sums).max() < 2**31 and np.array_equal((sums >> shift).clip(lowest, highest), wanted):
-            return Formula(int(lefts[k]), int(rights[m]), int(offset), shift, lowest, highest)
+    feasible = np.argwhere(least <= most)
+    if not len(feasible):
+        return None
+    k, m = feasible[0]
+    offset = np.clip(ideal[k, m], least[k, m], most[k, m])
+    sums = a[:, None] * lefts[k] + (b * rights[m] + offset)
+    if np.abs(sums).max() < 2**31 and np.array_equal((sums >> shift).clip(lowest, highest), wanted):
+        return Formula(int(lefts[k]), int(rights[m]), int(offset), shift, lowest, highest)
     return None
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx_ir import DataType
 
 from ..compiler.kernel import Dispatch
 from ..compiler.program import Plan
 from ..compiler.target import Assumption
+from ..dtypes import FLOAT16
 from ..errors import Cause, Declined
 from ..gpu.assumptions import broken_assumptions
 from ..gpu.calibration import calibration
@@ -54,7 +54,7 @@ class GpuIsland:
     def __init__(self, setting: Setting, island: Island, device: Device) -> None:
         self.island, self.device = island, device
         values = (value for node in island.nodes for value in (*setting.graph.reads[node], *node.outputs))
-        ieee_half = any(value.dtype == DataType.FLOAT16 for value in values) and calibration(device).has_ieee_half
+        ieee_half = any(value.dtype == FLOAT16 for value in values) and calibration(device).has_ieee_half
         shapes = () if Assumption.MATRICES in broken_assumptions(device) else device.target.matrix_shapes
         target = device.target._replace(ieee_half=ieee_half, matrix_shapes=shapes, winners=device.winners())
         self.programs = Programs(Lowering(setting, island, target))

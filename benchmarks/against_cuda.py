@@ -8,6 +8,7 @@ GPU at its highest clock, which would flatter qdq_ep.
 
 import argparse
 import multiprocessing
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -52,11 +53,17 @@ def _cuda(row: Row, images: np.ndarray) -> Run:
     return lambda: (network, x.copy_(torch.from_numpy(images)), graph.replay(), y.cpu().numpy())
 
 
-def _milliseconds(contestant: Callable[[Row, np.ndarray], Run], row: Row, seconds: float) -> float:
+def _milliseconds(contestant: Callable[[Row, np.ndarray], Run], row: Row, seconds: float, pause: float) -> float:
     run = contestant(row, np.random.default_rng(0).standard_normal((row.batch, 3, 224, 224), np.float32))
     run()
     repeat(run, 2, WARM_UP_SECONDS)
-    return 1e3 * float(np.median(repeat(run, 3, seconds)))
+    if not pause:
+        return 1e3 * float(np.median(repeat(run, 3, seconds)))
+    times = []
+    for _ in range(round(seconds / pause)):
+        time.sleep(pause)
+        times += repeat(run, 1)
+    return 1e3 * float(np.median(times[len(times) // 2 :]))  # by when the GPU's clock has fallen
 
 
 def main() -> None:
@@ -64,13 +71,15 @@ def main() -> None:
     parser.add_argument("pairs", nargs="+", metavar="MODEL=TWIN[=BATCH]")
     parser.add_argument("--batch", nargs="+", type=int, default=[1])
     parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--pause", type=float, default=0, help="seconds of rest before each request")
     arguments = parser.parse_args()
     pairs = (pair.split("=") for pair in arguments.pairs)
     rows = [Row(model, twin, int(batch)) for model, twin, *own in pairs for batch in own or arguments.batch]
     times = []
     for contestant in _ours, _cuda:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            times.append([process.submit(_milliseconds, contestant, row, arguments.seconds).result() for row in rows])
+            how = arguments.seconds, arguments.pause
+            times.append([process.submit(_milliseconds, contestant, row, *how).result() for row in rows])
     for row, ours, cuda in zip(rows, *times):
         print(f"{row.model}, batch {row.batch}: {ours:.3f} ms, CUDA {cuda:.3f} ms: {cuda / ours:.2f}x")
 

@@ -128,8 +128,7 @@ class Separable(Gemm):
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.codes, self.inner.space, {self.inner_sums: "value"})
-        weights = shader.bind(self.weights.buffer, "vec4u")
-        return {"weights": weights, "row_words": QUAD * self.weights.steps, **self.inner.define(shader)}
+        return {**self.weights.bind(shader), "row_words": QUAD * self.weights.steps, **self.inner.define(shader)}
 
     def tile(self, key: GemmKey) -> Tile:
         return tiles.for_separable(*key)

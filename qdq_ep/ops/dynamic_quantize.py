@@ -14,14 +14,14 @@ from ..compiler.dims import Size, applied, ceil_div, multiple_of, product
 from ..compiler.layout import QUAD
 from ..compiler.shader import Shader
 from ..compiler.spec import Context, Numbers, PerThread, Spec, Threads, fork
-from ..compiler.target import Target
+from ..compiler.target import Subgroup, Target
 from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
 from .registry import Work, op, require
 
 _THREADS = 256  # and so the most ranges that a workgroup can join
 _SINGLE_PASS_QUADS = 1 << 15
-_MANY_QUADS = 1 << 19  # enough to pay for more workgroups, each of which first joins the ranges
+_MANY_QUADS = 1 << 18  # enough to fill a GPU whose threads take several at a time
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class _Ranges(_Scan, PerThread):
 
 class _Grid(NamedTuple):
     most_workgroups: int
+    repeats: int  # quads that a thread takes at a time
+    subgroup: Subgroup | None
     threads: int = _THREADS
 
 
@@ -77,7 +79,8 @@ class _Quantize(_Scan, Spec[_Grid]):
     def define(self, shader: Shader) -> Context:
         assert self.scale.buffer
         context = self.define_source(shader)
-        shader.result(self.result, self.codes, self.space, {self.scale: "scale", self.zero: "zero_point"})
+        given = {self.source.current: "value", self.scale: "scale", self.zero: "zero_point"}
+        shader.result(self.result, self.codes, self.space, given)
         return context | {
             "single_pass": self.is_single_pass,
             "ranges": None if self.is_single_pass else shader.bind(self.ranges, "vec2u"),
@@ -88,13 +91,14 @@ class _Quantize(_Scan, Spec[_Grid]):
         return sizes.bucket("count") > _MANY_QUADS
 
     def default(self, key: bool, target: Target) -> _Grid:
-        return _Grid(16 if self.is_single_pass else 1024 if key else 256)
+        return _Grid(16 if self.is_single_pass else 512 if key else 256, 4 if key else 1, target.subgroup)
 
     def candidates(self, key: bool, target: Target) -> list[_Grid]:
-        return [_Grid(most) for most in ((1, 4, 64) if self.is_single_pass else (64, 256, 1024, 4096))]
+        counts = (1, 4, 64) if self.is_single_pass else (128, 512, 2048)
+        return [_Grid(most, repeats, target.subgroup) for most in counts for repeats in (1, 4)]
 
     def workgroups(self, sizes: Numbers, config: _Grid) -> int:
-        return min(config.most_workgroups, -(-sizes["count"] // config.threads))
+        return min(config.most_workgroups, -(-sizes["count"] // (config.threads * config.repeats)))
 
 
 @op("DynamicQuantizeLinear", types={FLOAT}, work=Work.QUANTIZES)

@@ -65,6 +65,7 @@ class Weights:
     scale: np.ndarray | None
     sums: np.ndarray  # of the weights less their zero point
     zero: View | None  # None where all are zero
+    by_column: bool  # as in lib/weight_order.wgsl.jinja
 
     @property
     def columns(self) -> int:
@@ -82,6 +83,13 @@ class Weights:
     @property
     def steps(self) -> int:
         return -(-self.taps * self.tap_words // 4)
+
+    def bind(self, shader: Shader, writable: bool = False) -> Context:
+        return {"weights": shader.bind(self.buffer, "vec4u", writable), "by_column": self.by_column}
+
+
+def packs_by_column(b: Builder) -> bool:
+    return b.target.matrix_shape(is_integer=True) is not None
 
 
 def _pad(array: np.ndarray, axis: int, factor: int) -> np.ndarray:
@@ -116,8 +124,8 @@ def _words_by_column(rows: np.ndarray) -> np.ndarray:
 
 
 def pack_weights(
-    read: Callable[[], np.ndarray], scale: np.ndarray | None, zero: np.ndarray | None, groups: int = 1,
-    depthwise: bool = False,
+    read: Callable[[], np.ndarray], scale: np.ndarray | None, zero: np.ndarray | None, by_column: bool,
+    groups: int = 1, depthwise: bool = False,
 ) -> Weights:  # fmt: skip
     """`read` gives the codes as [column][tap][channel]; the parameters have one value, or one for each column.
 
@@ -140,11 +148,12 @@ def pack_weights(
         return _pad(_signed(read())[:, :, 0].T, 1, QUAD)
 
     def by_step() -> np.ndarray:
-        """Words as [group][step][column % 4][column / 4][word % 4]."""
+        """Words as [group][step][column][word % 4], or with [column % 4][column / 4] for the columns."""
         filters = _signed(read()) if joined == 1 else _join_groups(_signed(read()), zeros, groups, joined)
         rows = _pad(_pad(filters, 2, 4).reshape(groups // joined, columns // groups * joined, -1), 2, STEP_BYTES)
         words = _pad(_words_by_column(rows), 2, QUAD)
-        return words.reshape(len(words), -1, 4, words.shape[2] // QUAD, QUAD).transpose(0, 1, 4, 3, 2)
+        vectors = words.reshape(len(words), -1, 4, words.shape[2] // QUAD, QUAD).transpose(0, 1, 3, 4, 2)
+        return vectors if by_column else vectors.swapaxes(2, 3)
 
     if depthwise:
         buffer = Constant(taps * round_up(columns, QUAD), by_tap)
@@ -152,7 +161,7 @@ def pack_weights(
         column_bytes = round_up(taps * round_up(depth * joined, 4), STEP_BYTES)
         buffer = Constant(groups // joined * round_up(columns // groups * joined, QUAD) * column_bytes, by_step)
     zero_view = layout.constant(zeros) if zeros.any() else None
-    return Weights(buffer, groups // joined, taps, depth * joined, scale, sums, zero_view)
+    return Weights(buffer, groups // joined, taps, depth * joined, scale, sums, zero_view, by_column)
 
 
 def in_phases(phases: list[Weights]) -> Weights:
@@ -252,7 +261,7 @@ class PackedProduct(Gemm):
             "taps": weights.taps,
             "tap_words": weights.tap_words,
             "last_word_mask": 2 ** (8 * (weights.depth % 4 or 4)) - 1,
-            "weights": shader.bind(weights.buffer, "vec4u"),
+            **weights.bind(shader),
         }
 
 

@@ -29,7 +29,7 @@ from .window import (
 
 def _pack(
     codes: Known, scale: Known | None, zero: Known | None, shape: tuple[int, ...], groups: int,
-    phasing: tuple[Phasing, ...], depthwise: bool,
+    phasing: tuple[Phasing, ...], depthwise: bool, by_column: bool,
 ) -> Weights:  # fmt: skip
     transposed = bool(phasing)
 
@@ -52,7 +52,7 @@ def _pack(
         )
         return full[:, 0, 0]
 
-    parameters = for_each_filter(scale), for_each_filter(zero)
+    parameters = for_each_filter(scale), for_each_filter(zero), by_column
     if not transposed:
         return gemm.pack_weights(lambda: by_filter(codes.read()), *parameters, groups, depthwise)
 
@@ -135,7 +135,7 @@ def convolve_codes(b: Builder, x: Operand, w: Operand, bias: Tensor | None, wind
     require(is_known, "its weights are not known ahead", Cause.NOT_CONSTANT)
     filters = tuple(map(int, w.codes.shape))
     depthwise = groups == filters[0] > 1 and filters[1] == 1 and len(window.kernel) == 2 and not window.is_transposed
-    weights = b.remember(_pack, *known, filters, groups, window.phasing, depthwise)
+    weights = b.remember(_pack, *known, filters, groups, window.phasing, depthwise, gemm.packs_by_column(b))
     shape = result_shape(x.codes, weights.columns, window)
     sums = _sums(b, x, weights, window, shape, depthwise)
     return gemm.real_values(b, sums, 1, x, weights, bias and b.reshape(bias, (shape[1], *[1] * (len(shape) - 2))))

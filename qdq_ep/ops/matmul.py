@@ -52,9 +52,9 @@ def _result_shape(left: Tensor, right: Tensor) -> Shape:
     return (*broadcast_shape(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
 
 
-def _pack(codes: Known, scale: Known | None, zero: Known | None, shape: tuple[int, ...]) -> Weights:
+def _pack(codes: Known, scale: Known | None, zero: Known | None, shape: tuple[int, ...], by_column: bool) -> Weights:
     scales, zeros = (parameter.read() if parameter else None for parameter in (scale, zero))
-    return gemm.pack_weights(lambda: np.broadcast_to(codes.read(), shape).T[:, None, :], scales, zeros)
+    return gemm.pack_weights(lambda: np.broadcast_to(codes.read(), shape).T[:, None, :], scales, zeros, by_column)
 
 
 def _packed(b: Builder, right: Operand) -> Weights | None:
@@ -64,7 +64,9 @@ def _packed(b: Builder, right: Operand) -> Weights | None:
     if not is_fixed or not all(b.is_constant(tensor) for tensor in (right.codes, *right.parameters)):
         return None
     codes, scale, zero = map(b.known, right)
-    return None if codes and codes.buffer.is_gathered else b.remember(_pack, codes, scale, zero, shape)
+    if codes and codes.buffer.is_gathered:
+        return None
+    return b.remember(_pack, codes, scale, zero, shape, gemm.packs_by_column(b))
 
 
 def _by_weights(b: Builder, left: Operand, weights: Weights, shape: Shape, bias: Tensor | None) -> Tensor:
@@ -101,7 +103,7 @@ class _Pack(PerThread):
 
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.source, Space.along(self.source.shape, 1))
-        return {"packed": shader.bind(self.weights.buffer, "vec4u", writable=True), "depth": self.weights.depth}
+        return self.weights.bind(shader, writable=True) | {"depth": self.weights.depth}
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _by_packing(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tu
     """`left` has codes, and `right` is one matrix of signed ones, which a kernel packs on every run."""
     (depth, columns), axis = map(int, right.shape), len(shape) - 1
     buffer = Temporary(int(round_up(depth, gemm.STEP_BYTES) * round_up(columns, QUAD)))
-    weights = Weights(buffer, 1, 1, depth, None, np.zeros(columns, np.int32), None)
+    weights = Weights(buffer, 1, 1, depth, None, np.zeros(columns, np.int32), None, gemm.packs_by_column(b))
     b.launch(_Pack(right, weights))
     spec = _FreshlyPackedProduct(b.store_aligned(left, axis), axis, shape, weights, *zeros)
     return b.anchor(INT32, shape, axis, spec, bindings=2 + b.bindings(*zeros))

@@ -52,6 +52,27 @@ def test_integer_convolutions(seed):
     assert_both_loops_agree(net, net.op("ConvInteger", x, w, x_zero, w_zero, **window))
 
 
+@pytest.mark.parametrize("numbers", [(3, 2, 1, 2, 4, 16), (3, 2, 2, 4, 1, 4)])
+def test_tiles_of_three_rows_with_both_zero_points(net, numbers):
+    x, w = net.input(net.codes((1030, 152), np.uint8)), net.input(net.codes((152, 68), np.int8))
+    session = check_exact(net.model(net.op("MatMulInteger", x, w, np.uint8(3), np.int8(-5))), net.feed)
+    assert kernels(session) == ["matmul.pack", "matmul.int8_weights_matrix"]
+    (island,) = session.engine.gpu_islands
+    ((plan, inputs),) = island.prepare(net.feed).pieces
+    product = plan.dispatches[1]
+    tile = matrix_tiles.MatrixTile(product.config.shape, *numbers)
+    (expected,) = island.runner.run([Piece(plan, inputs)]).values()
+    island.trim()
+    (found,) = island.runner.run([Piece(plan.using(1, product.kernel.configured(tile)), inputs)]).values()
+    assert_identical(found, expected)
+
+
+@pytest.mark.parametrize(("rows", "height"), [(6272, 96), (8192, 128)])
+def test_a_tile_is_as_low_as_one_wave_allows(rows, height):
+    shape = MatrixShape(True, 16, 16, 32, Subgroup(32))
+    assert matrix_tiles.default(shape, 48 << 10, 1, rows, 64, 144).height == height
+
+
 def test_the_largest_sums_wrap_as_int32_does(net):
     x = net.input(np.full((8, 140_000), -128, np.int8))
     session = check_exact(net.model(net.op("MatMulInteger", x, np.full((140_000, 8), -128, np.int8))), net.feed)
@@ -91,4 +112,5 @@ def test_every_tile_suits_the_loop_on_any_units(sizes, lanes):
             for tile in matrix_tiles.default(shape, 32 << 10, *key), *matrix_tiles.candidates(shape, 32 << 10, *key):
                 assert tile.workgroup_bytes <= 32 << 10
                 assert tile.threads % tile.vectors == tile.threads % tile.width == 0
+                assert tile.rows % tile.round_rows == 0
                 assert 16 * tile.vectors % (tile.split * shape.depth_bytes) == 0

@@ -19,7 +19,7 @@ _FEW_QUERIES = 4
 _MANY_QUERIES = 4096  # in all heads
 _FEW_KEYS = 256
 # As (own rows, row threads, key threads).
-_SMALL, _NARROW, _WIDE = _TILES = (2, 8, 16), (4, 8, 8), (4, 8, 16)
+_SMALL, _NARROW, _WIDE, _LIGHT, _TALL = _TILES = (2, 8, 16), (4, 8, 8), (4, 8, 16), (1, 16, 8), (2, 16, 8)
 _MATRIX_TILES = (2, 16, 8), (2, 16, 16), (2, 8, 16), (4, 8, 8), (1, 16, 8)  # best first
 
 
@@ -46,6 +46,7 @@ class AttentionTile(NamedTuple):
     value_threads: int
     subgroup: Subgroup | None = None
     matrix_shape: MatrixShape | None = None
+    interleaved: int = 1  # rows whose threads alternate
 
 
 class _StageParts(NamedTuple):
@@ -111,7 +112,7 @@ class Attention(Spec[AttentionTile]):
 
     def _tile(self, staged: bool, own_rows: int, row_threads: int, key_threads: int) -> AttentionTile:
         value_threads = min(key_threads, power_of_two(-(-self._widths[1] // QUAD)))
-        return AttentionTile(staged, own_rows, row_threads, key_threads, value_threads)
+        return AttentionTile(staged, own_rows, row_threads, key_threads, value_threads, interleaved=1 + staged)
 
     def _workgroup_bytes(self, tile: AttentionTile) -> int:
         depth, width = (-(-size // QUAD) | 1 for size in self._widths)
@@ -146,15 +147,21 @@ class Attention(Spec[AttentionTile]):
                 if is_whole and 16 * (self._stage_parts(tile).end + reductions) <= target.workgroup_bytes:
                     yield tile
 
+    def _threads(self, key: AttentionKey, target: Target) -> tuple[int, int, int]:
+        """Where subgroups make a row's reductions cheap, more threads with fewer rows each do better."""
+        width = max(self._widths)
+        is_short = key.keys <= _FEW_KEYS and width <= 64
+        if is_short and target.subgroup:
+            return _LIGHT if key.queries < 4 * _MANY_QUERIES else _TALL
+        return _SMALL if key.queries < _MANY_QUERIES else _NARROW if is_short or width <= 32 else _WIDE
+
     def default(self, key: AttentionKey, target: Target) -> AttentionTile:
         if not key.queries:
             tile = self._tile(False, 1, 1, min(256, max(32, power_of_two(-(-key.keys // QUAD)))))
         else:
             is_few = key.queries < _MANY_QUERIES
-            is_short = bool(target.subgroup) and key.queries >= 4 * _MANY_QUERIES and key.keys <= _FEW_KEYS
-            threads = _SMALL if is_few else _NARROW if is_short or max(self._widths) <= 32 else _WIDE
             on_units = sorted(self._on_matrix_units(target), key=lambda tile: is_few and tile.key_threads < 16)
-            tile = on_units[0] if on_units else self._fitted(*threads, target)
+            tile = on_units[0] if on_units else self._fitted(*self._threads(key, target), target)
         return _with_subgroups(tile, target)
 
     def candidates(self, key: AttentionKey, target: Target) -> Iterator[AttentionTile]:

@@ -13,6 +13,7 @@ from .tiles import Tile
 # A float sum that has grown large rounds small terms away, so a long one is taken in stretches. Both are in steps.
 _LONGEST_SUM, _STRETCH = 96, 64
 _FEWEST_MATRIX_ROWS = 8
+_MANY_ROWS = 1024  # beyond it a key never understates them, since one row too many can add a wave of workgroups
 _MANY_ROUNDS = 3  # of a staged loop, beside which one more load of a tile is cheap
 
 
@@ -50,6 +51,8 @@ class Gemm(Spec[Tile | MatrixTile]):
 
     def key(self, sizes: Numbers) -> GemmKey:
         rows = 1 if sizes["rows"] == 1 else _typical(sizes, "rows", self.fewest_rows)
+        if sizes["rows"] > max(rows, _MANY_ROWS):
+            rows = sizes.bucket("rows")
         return GemmKey(sizes.bucket("batches", 1), rows, _typical(sizes, "quads", 64), _typical(sizes, "steps", 64))
 
     def _for_threads(self, key: GemmKey, target: Target) -> Tile:

@@ -1,32 +1,53 @@
 """How a matrix product is cut among the subgroups that drive the matrix units.
 
-The thresholds come from timing about fifty tiles on each of 130 shapes, on an H200, whose matrices are 16 x 16.
+The thresholds come from timing twenty to fifty tiles on each of 300 shapes, on an H100 or an H200,
+whose matrices are 16 x 16.
 """
 
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from ..dims import power_of_two
 from ..target import MatrixShape
+from .tiles import waves
 
-_MOST_LOADS = 8  # vectors that a thread holds on their way to the stage
+# The vectors that a thread holds on their way to the stage, by whether they are integers. Floats wait unpacked.
+_MOST_LOADS = {True: 11, False: 8}
+_MANY_THOUSANDS = 2000  # of results, whose workgroups hide the latency of one another
 
-# As (rows, columns, row groups, column groups, split, vectors). Each rung has the results, in thousands, below which
-# it serves; a tile for little depth; the vectors from which the depth is long; and a tile for that.
+# A rung serves below so many thousand results and so many vectors of depth. Its tiles are (rows, columns, row groups,
+# column groups, split, vectors). Those of three rows fill the last wave of workgroups where a power of two would not.
 _LADDER = (
-    (40, (1, 1, 2, 1, 4, 32), 48, (1, 1, 1, 1, 8, 64)),
-    (75, (1, 1, 2, 1, 2, 16), 48, (1, 1, 2, 1, 4, 32)),
-    (140, (1, 1, 2, 2, 2, 16), 64, (1, 2, 2, 1, 4, 16)),
-    (280, (1, 1, 2, 1, 2, 8), 56, (1, 2, 2, 1, 2, 16)),
-    (500, (1, 2, 4, 1, 1, 8), 64, (2, 2, 2, 2, 2, 8)),
-    (1000, (1, 2, 4, 1, 1, 4), 16, (2, 2, 4, 2, 1, 8)),
-    (2000, (2, 2, 2, 2, 1, 4), 24, (4, 2, 2, 4, 1, 8)),
+    (40, 48, [(1, 1, 2, 1, 4, 32)]),
+    (40, inf, [(1, 1, 1, 1, 8, 64)]),
+    (75, 48, [(1, 1, 2, 1, 2, 16)]),
+    (75, inf, [(1, 1, 2, 1, 4, 32)]),
+    (140, 64, [(1, 1, 2, 2, 2, 16)]),
+    (140, inf, [(1, 2, 2, 1, 4, 16)]),
+    (280, 56, [(1, 1, 2, 1, 2, 8)]),
+    (280, inf, [(1, 2, 2, 2, 2, 16)]),
+    (500, 64, [(1, 2, 4, 1, 1, 8)]),
+    (500, inf, [(2, 2, 2, 2, 2, 8), (3, 2, 1, 2, 4, 16)]),
+    (1000, 16, [(1, 2, 4, 1, 1, 4)]),
+    (1000, 32, [(2, 2, 2, 2, 1, 4)]),
+    (1000, 64, [(2, 2, 4, 2, 1, 8)]),
+    (1000, inf, [(2, 2, 4, 2, 1, 8), (3, 2, 1, 4, 2, 16)]),
+    (2200, 24, [(2, 2, 2, 2, 1, 4)]),
+    (2200, 48, [(4, 2, 2, 4, 1, 4), (3, 2, 2, 4, 1, 4)]),
+    (2200, 64, [(4, 2, 2, 4, 1, 8), (3, 2, 2, 4, 1, 8)]),
+    (2200, inf, [(4, 2, 2, 4, 1, 8), (3, 4, 2, 2, 2, 8)]),
+    (inf, 3, [(2, 2, 2, 2, 1, 2)]),
+    (8000, 64, [(3, 2, 2, 4, 1, 4), (4, 2, 2, 4, 1, 4)]),
+    (8000, inf, [(3, 4, 2, 2, 1, 4), (4, 4, 2, 4, 1, 4)]),
+    (inf, 32, [(4, 2, 2, 4, 1, 4)]),
+    (inf, 128, [(3, 2, 2, 4, 1, 4)]),
+    (inf, inf, [(4, 4, 2, 4, 1, 4)]),
 )
-_TALL, _WIDE, _LARGEST, _SHALLOW = (4, 2, 2, 2, 1, 4), (4, 2, 2, 4, 1, 4), (4, 4, 4, 2, 1, 4), (2, 2, 2, 2, 1, 2)
 
 
 class MatrixTile(NamedTuple):
-    """The fields of `tile` in lib/gemm_matrices.wgsl.jinja. All are powers of two."""
+    """The fields of `tile` in lib/gemm_matrices.wgsl.jinja. All but `rows` are powers of two."""
 
     shape: MatrixShape
     rows: int
@@ -73,10 +94,17 @@ class MatrixTile(NamedTuple):
     @property
     def round_rows(self) -> int:
         """As many as fit where the operands were."""
-        rows = self.rows
-        while rows > 1 and self._sums_vectors(rows) > self.operand_vectors:
-            rows //= 2
-        return rows
+        divisors = (rows for rows in range(self.rows, 1, -1) if self.rows % rows == 0)
+        return next((rows for rows in divisors if self._sums_vectors(rows) <= self.operand_vectors), 1)
+
+    @property
+    def round_length(self) -> int:
+        return self.round_rows * self.row_groups * self.shape.rows
+
+    @property
+    def together(self) -> int:
+        """The results of a round that a thread finishes at a time."""
+        return next((n for n in (4, 3, 2) if self.round_length * self.width % (n * self.threads) == 0), 1)
 
     @property
     def stage_vectors(self) -> int:
@@ -85,22 +113,22 @@ class MatrixTile(NamedTuple):
     @property
     def workgroup_bytes(self) -> int:
         """With the sums of rows and columns that zero points need."""
-        parts = -(-self.vectors // 4)
-        return 16 * self.stage_vectors + 4 * (
-            self.height * -(-self.vectors // self.shape.subgroup.lanes) + 4 * self.width * parts
-        )
+        return 16 * (self.stage_vectors + self.width) + 4 * self.height * -(-self.vectors // self.shape.subgroup.lanes)
+
+
+def _halved(tile: MatrixTile) -> MatrixTile:
+    """Half as wide. One of three rows would then have too little to do, so it grows taller."""
+    if tile.column_groups == 1:
+        return tile._replace(columns=tile.columns // 2)
+    is_taller = tile.rows == 3 and tile.split == 1 and tile.row_groups < 4
+    return tile._replace(column_groups=tile.column_groups // 2, row_groups=tile.row_groups * (1 + is_taller))
 
 
 def _fitted(tile: MatrixTile, workgroup_bytes: int, quads: int, vectors: int) -> MatrixTile:
-    """No wider or deeper than the product, and within the adapter's memory."""
+    """No wider or deeper than the product, and within the adapter's memory. Each quad needs a thread."""
     narrowest = tile.shape.columns // 4
     while tile.width > narrowest and -quads % tile.width >= max(tile.width // 2, quads // 6):
-        is_grouped = tile.column_groups > 1
-        tile = (
-            tile._replace(column_groups=tile.column_groups // 2)
-            if is_grouped
-            else tile._replace(columns=tile.columns // 2)
-        )
+        tile = _halved(tile)
     if tile.width <= 2 * narrowest and tile.split == 1:  # with so little to share, more threads beat more rows for each
         tile = tile._replace(rows=min(tile.rows, 2), row_groups=4 if tile.width == narrowest else tile.row_groups)
     fewest = max(2, tile.shape.depth_bytes // 16)
@@ -108,26 +136,26 @@ def _fitted(tile: MatrixTile, workgroup_bytes: int, quads: int, vectors: int) ->
     while True:
         tile = tile._replace(split=min(tile.split, 16 * tile.vectors // tile.shape.depth_bytes))
         is_too_large = tile.workgroup_bytes > workgroup_bytes
-        if tile.vectors > fewest and (
-            is_too_large or (tile.height + 4 * tile.width) * tile.vectors > _MOST_LOADS * tile.threads
-        ):
+        loads = (tile.height + 4 * tile.width) * tile.vectors / tile.threads
+        if tile.vectors > fewest and (is_too_large or loads > _MOST_LOADS[tile.shape.is_integer]):
             tile = tile._replace(vectors=tile.vectors // 2)
-        elif is_too_large and tile.width > narrowest:
+        elif (is_too_large or tile.threads < tile.width) and tile.width > narrowest:
             tile = tile._replace(column_groups=1, columns=max(1, tile.columns // 2))
         else:
             return tile
 
 
-def _by_size(results: int, quads: int, vectors: int) -> tuple[int, ...]:
-    for most, shallow, long_depth, deep in _LADDER:
-        if results < 1000 * most:
-            return deep if vectors >= long_depth else shallow
-    if vectors <= (4 if results > 8e6 else 2):
-        return _SHALLOW
-    if results > 8e6 and vectors >= 128:
-        return _LARGEST
-    tile = _WIDE if quads >= 128 and vectors >= 8 else _TALL
-    return (*tile[:-1], 2) if vectors < 16 and vectors % 4 in (1, 2) else tile  # which pads a short depth less
+def _rung(
+    shape: MatrixShape, workgroup_bytes: int, batches: float, rows: int, quads: int, vectors: int
+) -> Iterator[MatrixTile]:
+    thousands = 4 * batches * rows * quads / 1000
+    for numbers in next(tiles for most, deepest, tiles in _LADDER if thousands < most and vectors < deepest):
+        tile = MatrixTile(shape, *numbers)
+        while tile.rows > 1 and tile.height >= 2 * rows:
+            tile = tile._replace(rows=-(-tile.rows // 2))
+        if thousands >= _MANY_THOUSANDS and vectors < 16 and vectors % 4 in (1, 2):
+            tile = tile._replace(vectors=2)  # which pads a short depth less
+        yield _fitted(tile, workgroup_bytes, quads, vectors)
 
 
 def _vectors(shape: MatrixShape, steps: int) -> int:
@@ -135,11 +163,9 @@ def _vectors(shape: MatrixShape, steps: int) -> int:
 
 
 def default(shape: MatrixShape, workgroup_bytes: int, batches: int, rows: int, quads: int, steps: int) -> MatrixTile:
-    vectors = _vectors(shape, steps)
-    tile = MatrixTile(shape, *_by_size(4 * batches * rows * quads, quads, vectors))
-    while tile.rows > 1 and tile.height >= 2 * rows:
-        tile = tile._replace(rows=tile.rows // 2)
-    return _fitted(tile, workgroup_bytes, quads, vectors)
+    """Of its rung, the tile that leaves the busiest unit the fewest results."""
+    tiles = _rung(shape, workgroup_bytes, batches, rows, quads, _vectors(shape, steps))
+    return min(tiles, key=lambda tile: waves(batches, rows, quads, tile.height, tile.width) * tile.height * tile.width)
 
 
 def candidates(
@@ -148,6 +174,6 @@ def candidates(
     """The tiles of larger and smaller products, and the nearest of those at other depths."""
     vectors = _vectors(shape, steps)
     for factor in (1, 1 / 2, 2, 1 / 4, 4, 1 / 16, 16, 64):
-        tile = MatrixTile(shape, *_by_size(round(4 * batches * rows * quads * factor), quads, vectors))
-        for depth in (tile.vectors, tile.vectors // 2, 2 * tile.vectors)[: 3 if 1 / 2 <= factor <= 2 else 1]:
-            yield _fitted(tile._replace(vectors=depth), workgroup_bytes, quads, vectors)
+        for tile in _rung(shape, workgroup_bytes, batches * factor, rows, quads, vectors):
+            for depth in (tile.vectors, tile.vectors // 2, 2 * tile.vectors)[: 3 if factor == 1 else 1]:
+                yield _fitted(tile._replace(vectors=depth), workgroup_bytes, quads, vectors)

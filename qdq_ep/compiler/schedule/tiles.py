@@ -118,16 +118,18 @@ _FLOAT_TILES = [
 ]  # fmt: skip
 
 
-def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
-    """Workgroups run in waves, and a last wave that is half empty takes as long as a full one."""
+def waves(batches: int, rows: int, quads: int, height: int, width: int) -> int:
+    """Of workgroups with tiles of that size. A last one that is half empty takes as long as a full one."""
+    return -(-batches * -(-rows // height) * -(-quads // width) // _UNITS)
 
+
+def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
     def cost(tile: Tile) -> float:
         height, width = tile.height, 4 * tile.width
-        waves = -(-batches * -(-rows // height) * -(-4 * quads // width) // _UNITS)
         depth = steps + -steps % tile.depth
         products, loads, results = height * width * depth, (height + width) * depth, height * width * tile.split
         latency = 64 / tile.threads  # in waves
-        return (waves + latency) * (products + 32 * loads + 4 * results)
+        return (waves(batches, rows, quads, height, tile.width) + latency) * (products + 32 * loads + 4 * results)
 
     return _direct(batches, rows, quads, steps) if rows < 32 else _with_depth(min(_FLOAT_TILES, key=cost), steps)
 

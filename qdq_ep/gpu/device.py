@@ -133,10 +133,10 @@ class Device:
             self._buffers.add(buffer)
         return buffer
 
-    def host_buffer(self, nbytes: int, usage: int) -> tuple[wgpu.GPUBuffer, np.ndarray]:
+    def host_buffer(self, nbytes: int, usage: int, is_private: bool = False) -> tuple[wgpu.GPUBuffer, np.ndarray]:
         """One that lies in the host's memory; and that memory."""
         with Faults(self.implementation, self.handle):
-            return self.implementation.host_buffer(self.handle, padded(nbytes), usage)
+            return self.implementation.host_buffer(self.handle, padded(nbytes), usage, is_private)
 
     def wait(self) -> None:
         """Until everything queued so far has finished."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import mmap
 import os
 import tempfile
 import threading
@@ -49,8 +50,13 @@ class Wgpu:
     def open(self, adapter: wgpu.GPUAdapter, features: frozenset[str], limits: Mapping[str, int]) -> wgpu.GPUDevice:
         return adapter.request_device_sync(required_features=sorted(features), required_limits=dict(limits))
 
-    def host_buffer(self, device: wgpu.GPUDevice, nbytes: int, usage: int) -> tuple[wgpu.GPUBuffer, np.ndarray]:
-        """A buffer that lies in the host's memory, and that memory. It needs the feature HOST_MEMORY."""
+    def host_buffer(
+        self, device: wgpu.GPUDevice, nbytes: int, usage: int, is_private: bool
+    ) -> tuple[wgpu.GPUBuffer, np.ndarray]:
+        """A buffer that lies in the host's memory, and that memory. It needs the feature HOST_MEMORY.
+
+        Unless it is private, a forked child shares it.
+        """
         raise NotImplementedError
 
     def enter(self, device: wgpu.GPUDevice | None) -> None:
@@ -156,8 +162,12 @@ class Dawn(Wgpu):
             ],
         )
 
-    def host_buffer(self, device: Any, nbytes: int, usage: int) -> tuple[Any, np.ndarray]:
-        memory = self._extras.allocate_host_memory(device, nbytes)
+    def host_buffer(self, device: Any, nbytes: int, usage: int, is_private: bool) -> tuple[Any, np.ndarray]:
+        alignment = self._extras.get_host_memory_alignment(device)
+        nbytes += -nbytes % alignment
+        flags = [mmap.MAP_PRIVATE] if is_private and hasattr(os, "fork") else []
+        pages = mmap.mmap(-1, nbytes + alignment, *flags)
+        memory = memoryview(pages)[-np.frombuffer(pages, np.uint8).ctypes.data % alignment :][:nbytes]
         buffer = self._extras.create_buffer_from_host_memory(device, memory, usage=usage)
         weakref.finalize(buffer, self._unfreed.append, weakref.ref(memory)).atexit = False
         return buffer, np.frombuffer(memory, np.uint8)

@@ -10,6 +10,7 @@ from ..compiler.buffers import Buffer, Constant, State
 from ..compiler.program import Plan, Program
 from .constants import Constants
 from .device import Device
+from .loans import Loans
 from .outlets import Outlet, outlet
 from .resident import Recycler, Storage
 
@@ -28,7 +29,8 @@ class Memory:
         """Free everything but the weights."""
         device = self._device
         self._slots: dict[int, wgpu.GPUBuffer] = {}
-        self._outlets: dict[int, Outlet] = {}
+        self._outlets: dict[tuple[int, int], Outlet] = {}
+        self.loans = Loans()
         self._stagings: dict[int, tuple[wgpu.GPUBuffer, np.ndarray]] = {}
         self._tables: tuple[np.ndarray, dict[Buffer, np.ndarray]] | None = None
         self._states: dict[Buffer, wgpu.GPUBuffer] = {}
@@ -57,11 +59,11 @@ class Memory:
             self._tables = plan.uniforms, plan.tables()
         return self._tables[1]
 
-    def outlet(self, piece: int, size: int) -> Outlet:
-        old = self._outlets.get(piece)
+    def outlet(self, piece: int, turn: int, size: int) -> Outlet:
+        old = self._outlets.get((piece, turn))
         if old is None or old.size < size:
-            self._outlets[piece] = outlet(self._device, self._grown(old, size))
-        return self._outlets[piece]
+            self._outlets[piece, turn] = outlet(self._device, self._grown(old, size))
+        return self._outlets[piece, turn]
 
     def staging(self, piece: int, size: int) -> tuple[wgpu.GPUBuffer, np.ndarray]:
         old = self._stagings.get(piece)

@@ -8,6 +8,7 @@ import wgpu
 from ..errors import GpuFault
 from .commands import Clear
 from .device import READBACK, Device
+from .host_threads import LARGE_BYTES
 from .resident import abandon
 
 MOST_HOST_BYTES = 256 << 20  # in one buffer; the host cannot swap such memory out
@@ -18,6 +19,8 @@ _SPIN_SECONDS = 5e-3
 
 class Outlet:
     """A buffer that is mapped once the GPU has filled it."""
+
+    lends = False  # whether its bytes outlast `release`, and are worth lending
 
     def __init__(self, buffer: wgpu.GPUBuffer) -> None:
         self.buffer, self.size = buffer, buffer.size
@@ -53,11 +56,12 @@ class _HostOutlet(Outlet):
     """One in the host's own memory. The commands end by clearing a flag there."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
-        buffer, memory = device.host_buffer(nbytes + _FLAG_BYTES, wgpu.BufferUsage.COPY_DST)
+        self.lends = nbytes >= LARGE_BYTES
+        buffer, memory = device.host_buffer(nbytes + _FLAG_BYTES, wgpu.BufferUsage.COPY_DST, self.lends)
         super().__init__(buffer)
         self.size -= _FLAG_BYTES
         self.clears = [Clear(buffer, self.size, _FLAG_BYTES)]
-        self._data, self._flag = memory[: self.size], memory[self.size :]
+        self._data, self._flag = memory[: self.size].data, memory[self.size :]
         self._queue, self._spins = device.queue, not device.is_software
 
     def arm(self) -> None:
@@ -74,7 +78,7 @@ class _HostOutlet(Outlet):
         self._await()  # only this promises that the results can be seen
         if self._flag[-1]:
             raise GpuFault("the device is lost: its work has ended without a result")
-        return self._data
+        return np.frombuffer(self._data, np.uint8)  # a new one, which lives as long as any view of it
 
     def release(self) -> None:
         pass

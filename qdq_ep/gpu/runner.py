@@ -48,6 +48,7 @@ class _Prepared:
     commands: Commands
     staged: list[np.ndarray]  # where each upload is put; none if the queue writes them
     outlet: Outlet | None  # if the host waits for anything
+    turn: int  # the outlet's, among those that are lent
     regions: dict[str, slice]  # of the outlet
     will_recur: bool  # whether they are likely to run again
 
@@ -155,7 +156,8 @@ class Runner:
         is_staged = (
             self.device.has_host_memory and len(kept) < len(program.outputs) and edges.upload_bytes <= MOST_HOST_BYTES
         )
-        key = index, plan.dispatches, is_staged, tuple(placed), *kept, *[s.serial for s in storages]
+        turn = self.memory.loans.free_turn()
+        key = index, turn, plan.dispatches, is_staged, tuple(placed), *kept, *[s.serial for s in storages]
         known = loaded.prepared.get(key)
         if known:
             known.will_recur = True
@@ -175,7 +177,7 @@ class Runner:
         staged, before = edges.staging(index, extents.input_bytes)
         sizes = dict(zip(read_back + copied, extents.output_bytes))
         offsets = list(itertools.accumulate((sizes[name] for name in read_back), initial=STATUS_BYTES))
-        outlet = self.memory.outlet(index, offsets[-1])
+        outlet = self.memory.outlet(index, turn, offsets[-1])
         places = [*((outlet.buffer, offset) for offset in offsets[:-1]), *((kept[n].storage.buffer, 0) for n in copied)]
         after = [
             Copy(self.memory.find(program, program.outputs[name].buffer, placed), 0, *place, size)
@@ -191,9 +193,8 @@ class Runner:
                 self.device, self._bind(plan, loaded, placed, extents.workgroups), before, after, clears
             )
         regions = {name: slice(*ends) for name, ends in zip(read_back, itertools.pairwise(offsets))}
-        prepared = _Prepared(
-            plan.uniforms, extents, commands, staged, outlet if waits else None, regions, bool(known) or not storages
-        )
+        recurs = bool(known) or not storages
+        prepared = _Prepared(plan.uniforms, extents, commands, staged, outlet if waits else None, turn, regions, recurs)
         loaded.prepared.put(key, prepared, storages)
         return prepared
 
@@ -219,13 +220,16 @@ class Runner:
         self._awaited = outlet
         outlet.request()
         ready = prepared.commands.take()() if self._next_run.is_likely and prepared.commands.is_prepared else None
-        readback.collect(plan, outlet.wait(), prepared.regions)
+        data = outlet.wait()
+        readback.collect(plan, data, prepared.regions, outlet.lends and self.memory.loans.offer(prepared.turn, data))
         outlet.release()
         self._awaited = None
         return ready
 
     def _run(self, pieces: Sequence[Piece], kept: Kept) -> dict[str, Any]:
         device, plans, submitted, may_repeat = self.device, [piece.plan for piece in pieces], [], False
+        if device.has_host_memory and self.memory.loans.predate_a_fork:
+            self._drop_memory()
         for index, piece in enumerate(pieces):
             edges, ready = Edges(device, self.memory, *piece, kept if len(pieces) == 1 else NONE_KEPT), None
             if self._finishes_slowly:

@@ -65,7 +65,7 @@ class Weights:
     scale: np.ndarray | None
     sums: np.ndarray  # of the weights less their zero point
     zero: View | None  # None where all are zero
-    by_column: bool  # as in lib/weight_order.wgsl.jinja
+    by_column: bool  # as in lib/packed_weights.wgsl.jinja
 
     @property
     def columns(self) -> int:

@@ -21,7 +21,7 @@ from ..compiler.spec import Context, Numbers, PerThread
 from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, FLOAT16, INT32
 from . import bounds, gemm
-from .elementwise import add, multiply, real
+from .elementwise import add, multiply, real, subtract
 from .gemm import Operand, Weights
 from .movement import expand, transpose
 from .registry import CONTRIB, Work, op, require
@@ -108,22 +108,32 @@ class _Pack(PerThread):
 
 @dataclass(frozen=True)
 class _FreshlyPackedProduct(gemm.PackedProduct):
-    """Nothing is known of its weights ahead, so the kernel takes their sums itself."""
+    """Its weights' zero point is an expression, as they are."""
 
     right_zero: Tensor
 
     def define_zeros(self, shader: Shader) -> Context:
-        return _define_zeros(shader, (self.zero, self.right_zero), self.shape) | {"depth": self.weights.depth}
+        return _define_zeros(shader, (self.zero, self.right_zero), self.shape)
 
 
 def _by_packing(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros: tuple[Tensor, Tensor]) -> Tensor:
     """`left` has codes, and `right` is one matrix of signed ones, which a kernel packs on every run."""
-    (depth, columns), axis = map(int, right.shape), len(shape) - 1
+    (depth, columns), (left_zero, right_zero) = map(int, right.shape), zeros
     buffer = Temporary(int(round_up(depth, gemm.STEP_BYTES) * round_up(columns, QUAD)))
     weights = Weights(buffer, 1, 1, depth, None, np.zeros(columns, np.int32), None, gemm.packs_by_column(b))
     b.launch(_Pack(right, weights))
-    spec = _FreshlyPackedProduct(b.store_aligned(left, axis), axis, shape, weights, *zeros)
-    return b.anchor(INT32, shape, axis, spec, bindings=2 + b.bindings(*zeros))
+    no_zero = layout.constant(np.int32(0))
+
+    def times_weights(codes: Tensor, shape: Shape) -> Tensor:
+        axis = len(shape) - 1
+        spec = _FreshlyPackedProduct(b.store_aligned(codes, axis), axis, shape, weights, no_zero, right_zero)
+        return b.anchor(INT32, shape, axis, spec, bindings=2 + b.bindings(right_zero))
+
+    if _is_zero(left_zero):
+        return times_weights(left, shape)
+    # Every tile of rows would otherwise sum the columns again.
+    column_sums = b.store(times_weights(layout.constant(np.ones((1, depth), np.int8)), (1, columns)))
+    return subtract(b, times_weights(left, shape), multiply(b, column_sums, left_zero))
 
 
 @dataclass(frozen=True)

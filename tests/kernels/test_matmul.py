@@ -154,3 +154,10 @@ def test_attention():
     y = net.op("Reshape", mixed, net.op("Concat", net.op("Shape", mask), [24], axis=0))
     shorter = {name: array[:1, :6] for name, array in net.feed.items()}
     assert len(kernels(check(net.model(y), net.feed, shorter))) == 4
+
+
+@pytest.mark.parametrize("left_zero", [None, np.uint8(128), np.uint8(7)])
+def test_many_rows_meet_a_fed_matrix_with_a_zero_point_for_each_column(net, left_zero):
+    x, w = net.input(net.codes((2, 520, 21))), net.input(net.codes((21, 70)))
+    zeros = None if left_zero is None else net.input(np.array(left_zero)), net.input(net.codes((70,)))
+    assert kernels(check_exact(net.model(net.op("MatMulInteger", x, w, *zeros)), net.feed))[0] == "matmul.pack"

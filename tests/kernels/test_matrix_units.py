@@ -56,14 +56,14 @@ def test_integer_convolutions(seed):
 def test_tiles_of_three_rows_with_both_zero_points(net, numbers):
     x, w = net.input(net.codes((1030, 152), np.uint8)), net.input(net.codes((152, 68), np.int8))
     session = check_exact(net.model(net.op("MatMulInteger", x, w, np.uint8(3), np.int8(-5))), net.feed)
-    assert kernels(session) == ["matmul.pack", "matmul.int8_weights_matrix"]
+    assert kernels(session) == ["matmul.pack", "matmul.int8_weights_split", "matmul.int8_weights_matrix"]
     (island,) = session.engine.gpu_islands
     ((plan, inputs),) = island.prepare(net.feed).pieces
-    product = plan.dispatches[1]
+    product = plan.dispatches[2]
     tile = matrix_tiles.MatrixTile(product.config.shape, *numbers)
     (expected,) = island.runner.run([Piece(plan, inputs)]).values()
     island.trim()
-    (found,) = island.runner.run([Piece(plan.using(1, product.kernel.configured(tile)), inputs)]).values()
+    (found,) = island.runner.run([Piece(plan.using(2, product.kernel.configured(tile)), inputs)]).values()
     assert_identical(found, expected)
 
 

@@ -1,5 +1,6 @@
 """Choosing between wgpu and Dawn, and what must hold on either."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -117,6 +118,65 @@ def test_large_arrays_go_up_and_down_whole(device, net, monkeypatch, host_memory
         x.flags.writeable = False
         assert_identical(session.run(None, {"x": x, "y": y})[0], x + y)
     assert_on_gpu(session)
+
+
+@pytest.fixture
+def negation(net):
+    model = net.model(net.op("Neg", net.input(net.normal(3), ["n"], "x")))
+    return qdq_ep.InferenceSession(model, placement="all")
+
+
+def test_no_later_run_changes_a_large_result_or_any_view_of_one(negation, net):
+    held = []
+    for run in range(60):
+        x = np.full(600_000 + 10_000 * net.rng.integers(3), run, np.float32)
+        (y,) = negation.run(None, {"x": x})
+        y += 1
+        held.append(([y, y[5:9], memoryview(y), y.view(np.int32)[::2].view(np.float32)][run % 4], 1 - run))
+        del y
+        held = [pair for pair in held if net.rng.random() < 0.6]
+        if run % 25 == 24:
+            negation.trim()
+        assert all((np.asarray(view) == value).all() for view, value in held)
+    assert_on_gpu(negation)
+    (y,) = negation.run(None, {"x": x})
+    negation.close()
+    assert_identical(y, -x)
+
+
+def test_a_loop_borrows_two_memories_in_turn_and_a_hoard_gets_copies(negation, device):
+    if not device.has_host_memory:
+        pytest.skip("this adapter maps no host memory")
+    feed, addresses = {"x": np.ones(600_000, np.float32)}, set()
+    for _ in range(6):
+        (y,) = negation.run(None, feed)
+        addresses.add(y.ctypes.data)
+    del y
+    hoard = [negation.run(None, feed)[0] for _ in range(4)]
+    assert {y.ctypes.data for y in hoard[:2]} == addresses
+    assert [y.flags.owndata for y in hoard] == [False, False, True, True]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_has_its_own_copy_of_a_large_result(two_islands, tmp_path):
+    script = """
+        import os, onnx.parser
+        text = '<ir_version: 9, opset_import: ["": 19]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
+        session = qdq_ep.InferenceSession(onnx.parser.parse_model(text).SerializeToString(), placement="all")
+        negated = lambda value: session.run(None, {"x": np.full(600_000, value, "f")})[0]
+        y, (wait, go) = negated(1), os.pipe()
+        if not (child := os.fork()):
+            os.read(wait, 1)
+            is_kept, y[:] = (y == -1).all(), 7
+            os._exit(0 if is_kept else 1)
+        y[:] = 5
+        assert (negated(2) == -2).all()
+        os.write(go, b"!")
+        assert os.waitpid(child, 0)[1] == 0 and (y == 5).all()
+        del y
+        assert (negated(3) == -3).all()
+    """
+    in_a_process(script, two_islands, tmp_path)
 
 
 def test_host_memory_is_freed_with_its_session(dawn, two_islands, net, monkeypatch):

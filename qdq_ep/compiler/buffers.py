@@ -37,7 +37,10 @@ class Constant(Buffer):
 
 @dataclass(eq=False)
 class Planned(Buffer):
-    """A table that follows from sizes. The host fills it for each plan, so that those sizes can vary."""
+    """A table that follows from sizes. The host fills it for each plan, so that those sizes can vary.
+
+    It is uploaded for every run, so kernels may also write to it.
+    """
 
     fill: Callable[..., np.ndarray]
     arguments: Shape

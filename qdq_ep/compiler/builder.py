@@ -13,6 +13,7 @@ from .buffers import Buffer, Constant, Input
 from .constants import Known, Memo, Memory
 from .dims import Dim, Shape, Size, Symbols, hint, same, same_shape
 from .emitter import Emitter
+from .ranges import Ranges
 from .rearrange import broadcast_shape, push_down
 from .shader import quad_element
 from .spec import Anchor, Condition, Spec
@@ -35,7 +36,7 @@ class Builder(Emitter):
     def __init__(self, target: Target, inputs: Mapping[str, np.ndarray], memory: Memory) -> None:
         super().__init__(target)
         self._inputs, self._memo = inputs, Memo(memory)
-        self.symbols = Symbols()
+        self.symbols, self.ranges = Symbols(), Ranges(target, self.kernels)
         self.pinned: dict[str, np.ndarray] = {}  # inputs whose values shaped the program
         self.origin: Hashable = None
         self.opset = 0

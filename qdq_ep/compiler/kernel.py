@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import library, tuning
+from .buffers import Buffer
 from .dims import Dim
-from .shader import Shader
+from .shader import Binding, Shader
 from .spec import Condition, Context, Numbers, Spec
 
 
@@ -20,10 +21,22 @@ class Kernel:
         self.bindings, self.uniforms, self.origins = shader.bindings, shader.uniforms, shader.origins
         self.elements, self.operations, self.fits = shader.elements, spec.operations, shader.fits
         self.destination = shader.destination  # None for one that writes only what its successor needs
+        self.widens_range = False
         self.varying = {name: size for name, size in sizes.items() if isinstance(size, Dim)}
         self._fixed = {name: size for name, size in sizes.items() if not isinstance(size, Dim)}
         self._chosen: dict[Any, Dispatch] = {}
         self._dispatches: dict[tuple, Dispatch] = {}
+
+    def widen_range(self, table: Buffer, first_part: int, parts: int) -> None:
+        """Have it also widen that range to all that it stores. Only while tracing."""
+        declared: Any = self._prelude["bindings"]
+        self._prelude |= {
+            "bindings": (*declared, ("ranges", "atomic<u32>", True)),
+            "uniform_count": len(self.uniforms) + 1,
+            "range_parts": (f"uniforms.u{len(self.uniforms)}", parts),
+        }
+        self.bindings, self.uniforms = (*self.bindings, Binding(table, True)), (*self.uniforms, first_part)
+        self.widens_range = True
 
     def numbers(self, values: Sequence[int]) -> Numbers:
         """Given the values of the sizes that vary."""
@@ -31,7 +44,7 @@ class Kernel:
 
     def configured(self, config: tuple) -> "Dispatch":
         if config not in self._dispatches:
-            context = self._context | self.spec.context(config)
+            context = self._context | self.spec.context(config) | {"widens_range": self.widens_range}
             self._dispatches[config] = Dispatch(self, config, context)
         return self._dispatches[config]
 
@@ -67,7 +80,7 @@ class Kernel:
         """The prelude is most of the text and seldom depends on the configuration, so it is rendered apart."""
         loads = {key: context[key] for key in ("parameters", "access", "blocked") if key in context}
         prelude = library.render("lib/prelude.wgsl.jinja", **self._prelude, **loads)
-        if subgroup := context.get("subgroup"):
+        if subgroup := context.get("subgroup") or (self.widens_range and self._target.subgroup):
             shape = context.get("matrix_shape")
             prelude = (
                 library.render(f"lib/{'matrices' if shape else 'subgroups'}.wgsl.jinja", subgroup=subgroup, shape=shape)

@@ -34,6 +34,8 @@ class Numbers:
 class Spec(ABC, Generic[Config]):
     """Subclass it as a frozen dataclass of the operands. Only `sizes` and `define` run while tracing."""
 
+    can_widen_range = False  # whether its template ends by calling `widen_range`, where it is asked to
+
     @property
     @abstractmethod
     def package(self) -> str:
@@ -62,7 +64,7 @@ class Spec(ABC, Generic[Config]):
     @property
     def sums_floats(self) -> bool:
         """If so, its configurations may differ in how its results round."""
-        return self.package == "reduce" or (not self.is_integer and not same(self.operations, 0))
+        return not self.is_integer and not same(self.operations, 0)
 
     @abstractmethod
     def define(self, shader: Shader) -> Context:

@@ -1,4 +1,4 @@
-"""DynamicQuantizeLinear: one kernel for a small tensor, and two for a large one."""
+"""DynamicQuantizeLinear: one kernel for a small tensor or one whose range is known, and else two."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from ..compiler.buffers import Temporary
 from ..compiler.builder import Builder
 from ..compiler.dims import Size, applied, ceil_div, multiple_of, product
 from ..compiler.layout import QUAD
+from ..compiler.ranges import PARTS, RangeParts
 from ..compiler.shader import Shader
 from ..compiler.spec import Context, Numbers, PerThread, Spec, Threads, fork
 from ..compiler.target import Subgroup, Target
@@ -19,7 +20,7 @@ from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
 from .registry import Work, op, require
 
-_THREADS = 256  # and so the most ranges that a workgroup can join
+_THREADS = PARTS  # a workgroup joins the parts of a range, one for each thread
 _SINGLE_PASS_QUADS = 1 << 15
 _MANY_QUADS = 1 << 18  # enough to fill a GPU whose threads take several at a time
 
@@ -30,7 +31,8 @@ class _Scan:
 
     source: Tensor
     space: Space
-    ranges: Temporary  # of its parts
+    range: RangeParts
+    parts: Size
     origin: Hashable
 
     package = "dynamic_quantize_linear"
@@ -38,9 +40,8 @@ class _Scan:
     @property
     def sizes(self) -> dict[str, Size]:
         quads = self.space.cols // QUAD
-        count = self.space.rows * quads
-        parts = applied(min, _THREADS, to=ceil_div(count, 2 * _THREADS))
-        return {"count": count, "quads": quads, "length": self.space.shape[self.space.col_axes[0]], "parts": parts}
+        count, length = self.space.rows * quads, self.space.shape[self.space.col_axes[0]]
+        return {"count": count, "quads": quads, "length": length, "parts": self.parts}
 
     def define_source(self, shader: Shader) -> Context:
         shader.credit(self.origin)
@@ -53,7 +54,7 @@ class _Ranges(_Scan, PerThread):
     template = "dynamic_quantize_linear/range.wgsl.jinja"
 
     def define(self, shader: Shader) -> Context:
-        return self.define_source(shader) | {"ranges": shader.bind(self.ranges, "vec2u", writable=True)}
+        return self.define_source(shader) | {"ranges": shader.bind(self.range.buffer, "vec2u", writable=True)}
 
     def workgroups(self, sizes: Numbers, config: Threads) -> int:
         return sizes["parts"]
@@ -83,7 +84,8 @@ class _Quantize(_Scan, Spec[_Grid]):
         shader.result(self.result, self.codes, self.space, given)
         return context | {
             "single_pass": self.is_single_pass,
-            "ranges": None if self.is_single_pass else shader.bind(self.ranges, "vec2u"),
+            "ranges": None if self.is_single_pass else shader.bind(self.range.buffer, "vec2u"),
+            "first_part": shader.uniform(self.range.first),
             "scale_and_zero": shader.bind(self.scale.buffer, "u32", writable=True),
         }
 
@@ -113,9 +115,14 @@ def dynamic_quantize(b: Builder, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     codes.origin = b.origin
     result = b.apply("quantize_linear.quantize", DataType.UINT8, source, scale, zero, literals=("0.0", "255.0"))
 
-    scan = source, space, Temporary(8 * _THREADS), b.origin
-    small, large = fork(space.rows * (space.cols // QUAD), _SINGLE_PASS_QUADS)
-    b.launch(_Quantize(*scan, result, codes, scale, zero, is_single_pass=True), small)
-    b.launch(_Ranges(*scan), large)
-    b.launch(_Quantize(*scan, result, codes, scale, zero, is_single_pass=False), large)
+    results, count = (result, codes, scale, zero), space.rows * (space.cols // QUAD)
+    if found := b.ranges.of(source):
+        b.launch(_Quantize(source, space, found, PARTS, b.origin, *results, is_single_pass=False))
+    else:
+        parts = applied(min, PARTS, to=ceil_div(count, 2 * _THREADS))
+        scan = source, space, RangeParts(Temporary(8 * PARTS), 0), parts, b.origin
+        small, large = fork(count, _SINGLE_PASS_QUADS)
+        b.launch(_Quantize(*scan, *results, is_single_pass=True), small)
+        b.launch(_Ranges(*scan), large)
+        b.launch(_Quantize(*scan, *results, is_single_pass=False), large)
     return b.reshape(codes, x.shape), scale, zero

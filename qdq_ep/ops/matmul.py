@@ -17,7 +17,8 @@ from ..compiler.schedule import tiles
 from ..compiler.schedule.gemm import Gemm, GemmKey
 from ..compiler.schedule.tiles import Tile
 from ..compiler.shader import Shader
-from ..compiler.spec import Context, Numbers, PerThread
+from ..compiler.spec import Context, Numbers, PerThread, Threads
+from ..compiler.target import Target
 from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, FLOAT16, INT32
 from . import bounds, gemm
@@ -104,6 +105,9 @@ class _Pack(PerThread):
     def define(self, shader: Shader) -> Context:
         shader.function("source", self.source, Space.along(self.source.shape, 1))
         return self.weights.bind(shader, writable=True) | {"depth": self.weights.depth}
+
+    def default(self, key: tuple, target: Target) -> Threads:
+        return Threads(128)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class _Columns(Spec[_Slices]):
     along: int
 
     package, template = "reduce", "reduce/columns.wgsl.jinja"
+    sums_floats = True
 
     @property
     def sizes(self) -> dict[str, Size]:
@@ -169,6 +170,7 @@ class _RunningSum(Spec[_Slices]):
     is_exclusive: bool
 
     package, template = "reduce", "reduce/running_sum.wgsl.jinja"
+    sums_floats = True
 
     @property
     def sizes(self) -> dict[str, Size]:

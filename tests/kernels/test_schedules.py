@@ -76,7 +76,7 @@ def test_a_batch_size_that_picks_other_kernels_needs_no_trace():
     sums = net.op("ConvInteger", x, net.codes((16, 1, 3, 3), np.int8), group=16, pads=[1] * 4)
     codes = net.q(net.op("Cast", sums, to=1), 300)
     wide = net.op("Cast", net.op("ConvInteger", codes, net.codes((96, 16, 1, 1), np.int8)), to=1)
-    model = net.model(net.op("DynamicQuantizeLinear", wide, outputs=3)[0])
+    model = net.model(net.op("DynamicQuantizeLinear", net.op("Concat", wide, wide, axis=1), outputs=3)[0])
     session, used = check_exact(model, net.feed), set()
     for batch in (1, 90, 2):
         feed = {"x": net.codes((batch, 16, 14, 14))}

@@ -19,7 +19,9 @@ _FEW_QUERIES = 4
 _MANY_QUERIES = 4096  # in all heads
 _FEW_KEYS = 256
 # As (own rows, row threads, key threads).
-_SMALL, _NARROW, _WIDE, _LIGHT, _TALL = _TILES = (2, 8, 16), (4, 8, 8), (4, 8, 16), (1, 16, 8), (2, 16, 8)
+_SMALL, _NARROW, _WIDE = (2, 8, 16), (4, 8, 8), (4, 8, 16)
+_LIGHT, _TALL, _TALLEST = (1, 16, 8), (2, 16, 8), (2, 32, 8)
+_TILES = _SMALL, _NARROW, _WIDE, _LIGHT, _TALL, _TALLEST
 _MATRIX_TILES = (2, 16, 8), (2, 16, 16), (2, 8, 16), (4, 8, 8), (1, 16, 8)  # best first
 
 
@@ -84,6 +86,7 @@ class Attention(Spec[AttentionTile]):
     masked_rows: MaskedRows
 
     package, template = "attention", "attention/online.wgsl.jinja"
+    can_widen_range = True
 
     @property
     def sizes(self) -> dict[str, Size]:
@@ -152,7 +155,8 @@ class Attention(Spec[AttentionTile]):
         width = max(self._widths)
         is_short = key.keys <= _FEW_KEYS and width <= 64
         if is_short and target.subgroup:
-            return _LIGHT if key.queries < 4 * _MANY_QUERIES else _TALL
+            is_full = key.queries >= 8 * _MANY_QUERIES and width <= 32
+            return _LIGHT if key.queries < 4 * _MANY_QUERIES else _TALLEST if is_full else _TALL
         return _SMALL if key.queries < _MANY_QUERIES else _NARROW if is_short or width <= 32 else _WIDE
 
     def default(self, key: AttentionKey, target: Target) -> AttentionTile:

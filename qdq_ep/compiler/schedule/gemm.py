@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..dims import multiple_of
+from ..dims import hint, multiple_of
 from ..spec import Context, Numbers, Spec
 from ..target import MatrixShape, Target
 from . import matrix_tiles, tiles
@@ -14,6 +14,7 @@ from .tiles import Tile
 _LONGEST_SUM, _STRETCH = 96, 64
 _FEWEST_MATRIX_ROWS = 8
 _MANY_ROWS = 1024  # beyond it a key never understates them, since one row too many can add a wave of workgroups
+_LONG_DEPTH = 48  # steps
 _MANY_ROUNDS = 3  # of a staged loop, beside which one more load of a tile is cheap
 
 
@@ -32,6 +33,7 @@ def _typical(sizes: Numbers, name: str, smallest: int) -> int:
 class Gemm(Spec[Tile | MatrixTile]):
     """Its sizes include the batches, rows, quads and steps of the template."""
 
+    can_widen_range = True
     fewest_rows = 256  # that get a tile of their own, but for a single row
 
     def tile(self, key: GemmKey) -> Tile:
@@ -88,4 +90,5 @@ class Gemm(Spec[Tile | MatrixTile]):
             "split": config.split > 1,
             "ragged": not multiple_of(self.sizes["steps"], config.depth),
             "integer": self.is_integer,
+            "is_deep": hint(self.sizes["steps"]) >= _LONG_DEPTH,
         }

@@ -33,13 +33,11 @@ _LADDER = (
     (1000, 32, [(2, 2, 2, 2, 1, 4)]),
     (1000, 64, [(2, 2, 4, 2, 1, 8)]),
     (1000, inf, [(2, 2, 4, 2, 1, 8), (3, 2, 1, 4, 2, 16)]),
-    (2200, 24, [(2, 2, 2, 2, 1, 4)]),
-    (2200, 48, [(4, 2, 2, 4, 1, 4), (3, 2, 2, 4, 1, 4)]),
-    (2200, 64, [(4, 2, 2, 4, 1, 8), (3, 2, 2, 4, 1, 8)]),
+    (2200, 48, [(2, 2, 2, 2, 1, 4)]),
+    (2200, 128, [(4, 2, 2, 4, 1, 8), (3, 2, 2, 4, 1, 8)]),
     (2200, inf, [(4, 2, 2, 4, 1, 8), (3, 4, 2, 2, 2, 8)]),
     (inf, 3, [(2, 2, 2, 2, 1, 2)]),
-    (8000, 64, [(3, 2, 2, 4, 1, 4), (4, 2, 2, 4, 1, 4)]),
-    (8000, inf, [(3, 4, 2, 2, 1, 4), (4, 4, 2, 4, 1, 4)]),
+    (8000, inf, [(3, 2, 2, 4, 1, 4), (4, 2, 2, 4, 1, 4)]),
     (inf, 32, [(4, 2, 2, 4, 1, 4)]),
     (inf, 128, [(3, 2, 2, 4, 1, 4)]),
     (inf, inf, [(4, 4, 2, 4, 1, 4)]),
@@ -117,11 +115,10 @@ class MatrixTile(NamedTuple):
 
 
 def _halved(tile: MatrixTile) -> MatrixTile:
-    """Half as wide. One of three rows would then have too little to do, so it grows taller."""
+    """Half as wide. One of three rows would then have too little to do, so it gets a fourth."""
     if tile.column_groups == 1:
         return tile._replace(columns=tile.columns // 2)
-    is_taller = tile.rows == 3 and tile.split == 1 and tile.row_groups < 4
-    return tile._replace(column_groups=tile.column_groups // 2, row_groups=tile.row_groups * (1 + is_taller))
+    return tile._replace(column_groups=tile.column_groups // 2, rows=tile.rows + (tile.rows == 3 and tile.split == 1))
 
 
 def _fitted(tile: MatrixTile, workgroup_bytes: int, quads: int, vectors: int) -> MatrixTile:

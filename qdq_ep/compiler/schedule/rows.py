@@ -34,6 +34,7 @@ class Rows(Spec[RowsConfig]):
     reductions: Sequence[RowReduction]
 
     package, template = "reduce", "reduce/rows.wgsl.jinja"
+    sums_floats = can_widen_range = True
 
     @property
     def _space(self) -> Space:

@@ -52,9 +52,9 @@ def _pack(
         )
         return full[:, 0, 0]
 
-    parameters = for_each_filter(scale), for_each_filter(zero), by_column
+    parameters = for_each_filter(scale), for_each_filter(zero)
     if not transposed:
-        return gemm.pack_weights(lambda: by_filter(codes.read()), *parameters, groups, depthwise)
+        return gemm.pack_weights(lambda: by_filter(codes.read()), *parameters, by_column, groups, depthwise)
 
     def of_phase(phase: tuple[int, ...]) -> np.ndarray:
         filters = by_filter(codes.read())
@@ -67,7 +67,8 @@ def _pack(
         return padded[np.ix_(np.arange(len(filters)), *taps)].reshape(len(filters), -1, filters.shape[2])
 
     phases = np.ndindex(*(axis.divisor * axis.period for axis in phasing))
-    return gemm.in_phases([gemm.pack_weights(functools.partial(of_phase, at), *parameters, groups) for at in phases])
+    readers = (functools.partial(of_phase, at) for at in phases)
+    return gemm.in_phases([gemm.pack_weights(read, *parameters, by_column, groups) for read in readers])
 
 
 def _subsample(source: View, window: Window) -> View:

@@ -21,17 +21,22 @@ def codes_and_zero(net, shape, is_fed):
     return net.input(codes) if is_fed else codes, zero
 
 
+def result_of(island, plan, inputs):
+    island.trim()  # so that no earlier result can stand in for this one
+    (result,) = island.runner.run([Piece(plan, inputs)]).values()
+    return result
+
+
 def assert_both_loops_agree(net, y):
     session = check_exact(net.model(y), net.feed)
     (island,) = session.engine.gpu_islands
     ((plan, inputs),) = island.prepare(net.feed).pieces
     (index,) = (index for index, dispatch in enumerate(plan.dispatches) if dispatch.on_matrix_units)
-    (expected,) = island.runner.run([Piece(plan, inputs)]).values()
+    expected = result_of(island, plan, inputs)
     by_threads = next(other for other in plan.candidates(index) if not other.on_matrix_units)
     on_units = [other for other in plan.candidates(index) if other.on_matrix_units]
     for dispatch in by_threads, on_units[net.rng.integers(len(on_units))]:
-        island.trim()
-        assert_identical(*island.runner.run([Piece(plan.using(index, dispatch), inputs)]).values(), expected)
+        assert_identical(result_of(island, plan.using(index, dispatch), inputs), expected)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -61,10 +66,8 @@ def test_tiles_of_three_rows_with_both_zero_points(net, numbers):
     ((plan, inputs),) = island.prepare(net.feed).pieces
     product = plan.dispatches[2]
     tile = matrix_tiles.MatrixTile(product.config.shape, *numbers)
-    (expected,) = island.runner.run([Piece(plan, inputs)]).values()
-    island.trim()
-    (found,) = island.runner.run([Piece(plan.using(2, product.kernel.configured(tile)), inputs)]).values()
-    assert_identical(found, expected)
+    expected = result_of(island, plan, inputs)
+    assert_identical(result_of(island, plan.using(2, product.kernel.configured(tile)), inputs), expected)
 
 
 @pytest.mark.parametrize(("rows", "height"), [(6272, 96), (8192, 128)])

@@ -78,7 +78,7 @@ class Gemm(Spec[Tile | MatrixTile]):
             yield from matrix_tiles.candidates(shape, target.workgroup_bytes, *key)
 
     def workgroups(self, sizes: Numbers, config: Tile | MatrixTile) -> int:
-        return sizes["batches"] * -(-sizes["rows"] // config.height) * -(-sizes["quads"] // config.width)
+        return tiles.workgroups(sizes["batches"], sizes["rows"], sizes["quads"], config.height, config.width)
 
     def context(self, config: Tile | MatrixTile) -> Context:
         shape = config.shape if isinstance(config, MatrixTile) else None

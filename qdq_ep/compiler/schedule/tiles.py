@@ -118,9 +118,13 @@ _FLOAT_TILES = [
 ]  # fmt: skip
 
 
+def workgroups(batches: int, rows: int, quads: int, height: int, width: int) -> int:
+    return batches * -(-rows // height) * -(-quads // width)
+
+
 def waves(batches: int, rows: int, quads: int, height: int, width: int) -> int:
     """Of workgroups with tiles of that size. A last one that is half empty takes as long as a full one."""
-    return -(-batches * -(-rows // height) * -(-quads // width) // _UNITS)
+    return -(-workgroups(batches, rows, quads, height, width) // _UNITS)
 
 
 def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:

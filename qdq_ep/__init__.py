@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from onnxruntime import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 
     from .binding import IOBinding, OrtValue
+    from .generation.generator import Generator
     from .graph.declared import ModelMetadata, NodeArg
     from .session import InferenceSession, get_available_providers
     from .tools.accuracy.measurement import Accuracy, measure_accuracy
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "onnxruntime": ("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
     ".binding": ("IOBinding", "OrtValue"),
+    ".generation.generator": ("Generator",),
     ".graph.declared": ("ModelMetadata", "NodeArg"),
     ".session": ("InferenceSession", "get_available_providers"),
     ".tools.accuracy.measurement": ("Accuracy", "measure_accuracy"),
@@ -41,6 +43,7 @@ __all__ = [
     "ExecutionMode",
     "Explanation",
     "FallbackWarning",
+    "Generator",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",

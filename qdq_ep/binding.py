@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnxruntime
@@ -16,10 +16,14 @@ from onnx_ir import DataType
 from . import dtypes
 from .errors import Declined, GpuFault, InputError
 from .gpu.adapters import find_adapter, open_device
-from .gpu.edges import Kept
+from .gpu.edges import Kept, Rebound
 from .gpu.resident import GpuArray
 from .graph.declared import NodeArg, element_name
 from .runtime.feeds import Holder, native, require_memory, unknown_name
+from .runtime.repeats import Repeat
+
+T = TypeVar("T")
+Call = Callable[[list[str], dict[str, Any], Kept], T]
 
 GPU = "wgpu"
 # A program that was written for another GPU provider keeps its name for the device.
@@ -160,6 +164,8 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, OrtValue | bool] = {}  # where to write, or whether a new value is for the GPU
         self._results: list[OrtValue] | None = None
+        self._updated: list[OrtValue] = []  # where they lay, by the latest run
+        self._latest: tuple[list[Any] | None, Repeat | None] = None, None
 
     def _checked(self, kind: str, name: str) -> str:
         if name not in self._known[kind]:
@@ -199,26 +205,57 @@ class IOBinding:
         self._outputs[self._checked("output", name)] = ortvalue
 
     def _kept(self) -> Kept:
-        """A bound value is written where it lies, unless this run or another value would see the change."""
-        targets = {name: y for name, y in self._outputs.items() if y is True or (y and y.device_name() == GPU)}
-        held = {name: y.array for name, y in targets.items() if isinstance(y, OrtValue)}
-        arrays = {name: y for name, y in held.items() if isinstance(y, GpuArray)}
-        if not arrays:
-            return dict.fromkeys(targets)
-        uses = Counter([id(x.array) for x in self._inputs.values() if isinstance(x, OrtValue)])
-        uses.update(map(id, arrays.values()))
-        return dict.fromkeys(targets) | {name: y for name, y in arrays.items() if uses[id(y)] == 1 and not y.is_shared}
+        """A bound value is written where it lies, unless this run or another value would see the change.
 
-    def run(self, execute: Callable[[list[str], dict[str, Any], Kept], list[Any]]) -> None:
-        """The session's part: `execute` takes the names, the feed, and the outputs that may stay on the GPU."""
+        One that is bound to an input too is left to the kernels that can update it.
+        """
+        targets = {name: y for name, y in self._outputs.items() if y is True or (y and y.device_name() == GPU)}
+        kept: dict[str, GpuArray | Rebound | None] = dict.fromkeys(targets)
+        if not (values := {name: y for name, y in targets.items() if isinstance(y, OrtValue)}):
+            return kept
+        inputs = {name: x for name, x in self._inputs.items() if isinstance(x, OrtValue)}
+        input_names = {x: name for name, x in inputs.items()}
+        uses = Counter([id(value.array) for value in (*inputs.values(), *values.values())])
+        for name, y in values.items():
+            array, source = y.array, input_names.get(y)
+            is_exclusive = isinstance(array, GpuArray) and not array.is_shared and uses[id(array)] == 1 + bool(source)
+            kept[name] = Rebound(source, is_exclusive) if source else array if is_exclusive else None  # type: ignore[assignment]
+        return kept
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: x.array if type(x) is OrtValue else x for name, x in self._inputs.items()}
+
+    def _state(self, arrays: dict[str, Any]) -> list[Any]:
+        """All that a run depends on, but for the contents of its arrays."""
+        forms = [
+            (x, x.is_shared) if type(x) is GpuArray else _form_on_the_host(x)
+            for x in (*arrays.values(), *[y.array for y in self._updated])
+        ]
+        return [*arrays, *forms, *self._outputs, *self._outputs.values()]
+
+    def run_again(self) -> bool:
+        """A loop that updates its values in place, and reads the rest back, soon needs no decision. Else False."""
+        state, repeat = self._latest
+        if not repeat or self._state(arrays := self._arrays()) != state or not (results := repeat.run(arrays)):
+            return False
+        self._results = [y or OrtValue(result) for y, result in zip(self._outputs.values(), results)]  # type: ignore[misc]
+        return True
+
+    def run(self, execute: Call[list[Any]], repeat: Call[Repeat | None]) -> None:
+        """The session's part. Each takes the names, the feed, and the outputs that may stay on the GPU."""
         if not self._outputs:
             raise InputError("no output is bound")
-        targets = self._outputs.values()
-        results = execute(list(self._outputs), self._inputs, self._kept())
+        names, targets, kept = list(self._outputs), self._outputs.values(), self._kept()
+        results = execute(names, self._inputs, kept)
         for (name, target), result in zip(self._outputs.items(), results):
             if not isinstance(target, bool):
                 _require_like(f"output {name!r}", result, target.shape(), _numpy_type(target.element_type()))
+        updated = [y for y, result in zip(targets, results) if type(y) is OrtValue and y.array is result]
         self._results = [*map(_deliver, targets, results)]
+        self._updated, (earlier, _), self._latest = updated, self._latest, (None, None)
+        if updated and len(updated) == len(kept) == sum(map(bool, targets)):
+            state = self._state(arrays := self._arrays())
+            self._latest = state, repeat(names, arrays, kept) if state == earlier else None
 
     def get_outputs(self) -> list[OrtValue]:
         """Those of the latest run, in the order in which they were bound."""
@@ -233,15 +270,20 @@ class IOBinding:
         ]
 
     def clear_binding_inputs(self) -> None:
-        self._inputs = {}
+        self._inputs, self._latest = {}, (None, None)
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, None
+        self._outputs, self._results, self._updated, self._latest = {}, None, [], (None, None)
 
     def synchronize_inputs(self) -> None:
         """There is nothing to wait for: a device has one queue, and reading a value waits for it."""
 
     synchronize_outputs = synchronize_inputs
+
+
+def _form_on_the_host(x: Any) -> object:
+    """What must be converted first equals nothing."""
+    return (x.dtype.str, x.shape) if type(x) is np.ndarray and x.dtype.isnative else object()
 
 
 def _deliver(target: OrtValue | bool, result: Any) -> OrtValue:

@@ -17,7 +17,7 @@ from .gpu.adapters import list_adapters
 from .gpu.edges import Kept
 from .gpu.runner import NONE_KEPT
 from .graph.declared import ModelMetadata, NodeArg
-from .graph.load import ModelSource, read
+from .graph.load import Loaded, ModelSource, read
 from .graph.tensors import slots
 from .graph.weights import return_freed_memory, take_checksums
 from .ort.opening import OrtError
@@ -27,6 +27,7 @@ from .runtime.explain import NodeRecord, explain
 from .runtime.feeds import unknown_name
 from .runtime.profiling import Profiler
 from .runtime.providers import PROVIDER, ProviderOptions, Providers, split_providers
+from .runtime.repeats import Repeat
 from .runtime.settings import Settings
 from .runtime.shortcuts import Shortcuts
 from .runtime.variants import Variants
@@ -76,12 +77,13 @@ class InferenceSession:
             except OrtError as error:
                 raise ModelError(f"{self.engine.graph.label}: the optimized model cannot be saved: {error}") from error
 
+    def _read(self) -> Loaded:
+        replacements = self._replacements
+        return read(self._source, replacements.data_folder, replacements.apply) if replacements else read(self._source)
+
     def _open(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
         own, others = split_providers(providers, provider_options)
-        settings, replacements = replace(self._settings, providers=list(others.items()), **own), self._replacements
-        loaded = (
-            read(self._source, replacements.data_folder, replacements.apply) if replacements else read(self._source)
-        )
+        settings, loaded = replace(self._settings, providers=list(others.items()), **own), self._read()
         tensors = [slot.tensor for slot in slots(loaded.model)]
         self.variants = Variants(loaded._replace(options=settings.options), settings)
         self.engine = self._default = self.variants.default  # `engine` is that of the latest run
@@ -165,7 +167,17 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: onnxruntime.RunOptions | None = None) -> None:
         if iobinding.session is not self:
             raise InputError("the IOBinding belongs to another session")
-        iobinding.run(lambda names, feed, kept: self._run(names, feed, run_options, kept))
+        if run_options or not iobinding.run_again():
+            iobinding.run(lambda names, feed, kept: self._run(names, feed, run_options, kept), self._repeat)
+
+    def _repeat(self, names: Sequence[str], feed: Mapping[str, Any], kept: Kept) -> Repeat | None:
+        engine = self._default
+        is_plain = not self.variants.chooses_branches and feed.keys() == {value.name for value in engine.graph.inputs}
+        return (
+            Repeat.of(engine, engine.latest, names, feed, kept)
+            if is_plain and engine.latest and engine.latest.steps
+            else None
+        )
 
     def explain(self) -> list[NodeRecord]:
         """A record for each node of the model as given, for the latest run."""

@@ -10,7 +10,22 @@ import typer
 from typer import Argument, Option
 
 from ..errors import AdapterError, QdqError
-from .options import Adapter, Dim, Fetch, Html, Input, Inputs, Json, Model, Placement, RequireGpu, Seed, Shape, Top
+from .options import (
+    Adapter,
+    Context,
+    Dim,
+    Fetch,
+    Html,
+    Input,
+    Inputs,
+    Json,
+    Model,
+    Placement,
+    RequireGpu,
+    Seed,
+    Shape,
+    Top,
+)
 
 if TYPE_CHECKING:
     from ..session import InferenceSession
@@ -76,6 +91,7 @@ def run(
     inputs: Inputs = None,
     dim: Dim = None,
     shape: Shape = None,
+    context: Context = None,
     seed: Seed = 0,
     fetch: Fetch = None,
     placement: Placement = "auto",
@@ -91,7 +107,7 @@ def run(
     output.check_destinations(npz)
     session = _open(model, placement, adapter)
     graph = session.engine.graph
-    given = feeds.InputOptions(files, inputs, dim, shape, seed)
+    given = feeds.InputOptions(files, inputs, dim, shape, context, seed)
     output.protect(lambda: given.sources(graph), npz)
     feed = given.feed(graph)
     if require_gpu:
@@ -104,12 +120,39 @@ def run(
 
 
 @app.command()
+def generate(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="From genai's builder or Optimum, or a model in it.")],
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What the user says.")],
+    max_new_tokens: Annotated[int, Option(min=0, metavar="N", help="The most tokens to write.")] = 256,
+    temperature: Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")] = 0,
+    top_k: Annotated[int | None, Option(metavar="K", help="Draw from the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(metavar="P", help="Draw from the likeliest that make up this share.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The seed of the draws.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    placement: Placement = "auto",
+    adapter: Adapter = None,
+) -> None:
+    """Stream a language model's answer."""
+    from ..generation.folder import Folder
+    from ..generation.generator import Generator
+    from . import generate, terminal
+
+    generator, root = Generator(folder, placement, adapter), Folder.of(folder).root
+    tokenizer = generate.open_tokenizer(root)
+    ids = generate.prompt_ids(tokenizer, root, prompt, raw)
+    terminal.note(
+        generate.write(tokenizer, ids, generator.stream(ids, max_new_tokens, temperature, top_k, top_p, seed))
+    )
+
+
+@app.command()
 def explain(
     model: Model,
     files: Input = None,
     inputs: Inputs = None,
     dim: Dim = None,
     shape: Shape = None,
+    context: Context = None,
     seed: Seed = 0,
     fetch: Fetch = None,
     placement: Placement = "auto",
@@ -126,7 +169,7 @@ def explain(
 
     output.check_destinations(html)
     session = _open(model, placement, adapter)
-    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
+    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, context, seed)
     output.protect(lambda: given.sources(graph), html)
     result = explain(session, given.feed(graph), outputs=fetch)
     report = explain_view.report(result, nodes)
@@ -143,6 +186,7 @@ def profile(
     inputs: Inputs = None,
     dim: Dim = None,
     shape: Shape = None,
+    context: Context = None,
     seed: Seed = 0,
     fetch: Fetch = None,
     placement: Placement = "all",
@@ -159,7 +203,7 @@ def profile(
 
     output.check_destinations(html, trace)
     session = _open(model, placement, adapter)
-    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
+    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, context, seed)
     output.protect(lambda: given.sources(graph), html, trace)
     result = profile(session, given.feed(graph), outputs=fetch, runs=runs, progress=terminal.progress)
     if trace:
@@ -178,6 +222,7 @@ def compare(
     ] = None,
     dim: Dim = None,
     shape: Shape = None,
+    context: Context = None,
     seed: Seed = 0,
     placement: Placement = "all",
     adapter: Adapter = None,
@@ -198,7 +243,7 @@ def compare(
 
     output.check_destinations(html, folder=save_case)
     session = _open(model, placement, adapter)
-    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, seed)
+    graph, given = session.engine.graph, feeds.InputOptions(files, inputs, dim, shape, context, seed)
     output.protect(lambda: given.sources(graph) + (read(float_model).files if float_model else []), html)
     result = compare(session, given.feeds(graph), float_model=float_model, progress=terminal.progress)
     if save_case and result.failing_case:
@@ -218,6 +263,7 @@ def bench(
     inputs: Inputs = None,
     dim: Dim = None,
     shape: Shape = None,
+    context: Context = None,
     seed: Seed = 0,
     fetch: Fetch = None,
     placement: Placement = "auto",
@@ -232,7 +278,7 @@ def bench(
     from . import bench_view, feeds
     from .terminal import progress
 
-    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(Graph(model))
+    feed = feeds.InputOptions(files, inputs, dim, shape, context, seed).feed(Graph(model))
     result = bench(
         model,
         feed,
@@ -254,6 +300,7 @@ def tune(
     inputs: Inputs = None,
     dim: Dim = None,
     shape: Shape = None,
+    context: Context = None,
     seed: Seed = 0,
     fetch: Fetch = None,
     placement: Placement = "all",
@@ -266,7 +313,7 @@ def tune(
     from . import feeds, terminal, tune_view
 
     session = _open(model, placement, adapter)
-    feed = feeds.InputOptions(files, inputs, dim, shape, seed).feed(session.engine.graph)
+    feed = feeds.InputOptions(files, inputs, dim, shape, context, seed).feed(session.engine.graph)
     result = tune(session, feed, outputs=fetch, progress=terminal.progress)
     _present(result, tune_view.report(result), as_json=as_json, top=top)
 

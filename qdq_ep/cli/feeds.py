@@ -9,8 +9,11 @@ from ..graph.graph import Graph
 from ..tools.inputs.files import Arrays, FeedFiles, feed_files, read_array, retyped
 from ..tools.inputs.random import complete_feed
 from .terminal import note
+from .text import some
 
 T = TypeVar("T")
+
+_MOST_NAMED = 6  # a decoder has two inputs for each layer
 
 
 def _size(text: str) -> int:
@@ -39,6 +42,7 @@ class InputOptions(NamedTuple):
     path: Path | None
     dims: list[str] | None
     shapes: list[str] | None
+    context: int | None
     seed: int
 
     def _named_files(self) -> dict[str, Path]:
@@ -50,16 +54,18 @@ class InputOptions(NamedTuple):
 
     def feeds(self, graph: Graph) -> Sequence[Arrays]:
         if self.path:
-            if self.files or self.dims or self.shapes:
-                raise InputError("--inputs gives every input, so it cannot go with --input, --dim or --shape")
+            if self.files or self.dims or self.shapes or self.context is not None:
+                raise InputError(
+                    "--inputs gives every input, so it cannot go with --input, --dim, --shape or --context"
+                )
             return FeedFiles(self.path, graph)
         files = self._named_files()
         dims = _assignments(self.dims, "--dim NAME=N", _size)
         shapes = _assignments(self.shapes, "--shape NAME=1,3,224,224", _sizes)
         given = retyped({name: read_array(file) for name, file in files.items()}, graph.inputs)
-        feed = complete_feed(graph, given, dims, shapes, self.seed)
+        feed = complete_feed(graph, given, dims, shapes, self.seed, self.context)
         if made := [f"{name} {list(array.shape)}" for name, array in feed.items() if name not in given]:
-            note(f"Random inputs: {', '.join(made)}")
+            note(f"Random inputs: {some(made, _MOST_NAMED)}")
         return [feed]
 
     def feed(self, graph: Graph) -> Arrays:

@@ -11,6 +11,9 @@ Input = Annotated[list[str] | None, Option("--input", metavar="NAME=FILE", help=
 Inputs = Annotated[Path | None, Option(metavar="PATH", help="All inputs, from an .npz or a test_data_set folder.")]
 Dim = Annotated[list[str] | None, Option(metavar="NAME=N", help="The size of a symbolic dimension of random inputs.")]
 Shape = Annotated[list[str] | None, Option(metavar="NAME=1,3,224,224", help="The shape of a random input.")]
+Context = Annotated[
+    int | None, Option(min=0, metavar="N", help="For a decoder: one token after so many, in place of a prompt.")
+]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of random inputs.")]
 
 Placement = Annotated[

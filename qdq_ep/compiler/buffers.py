@@ -7,6 +7,9 @@ import numpy as np
 
 from .dims import Shape, Size
 
+# A cache that grows, [batch][head][position][width], has its positions outermost. So its past is a prefix of it.
+BY_POSITION = (2, 0, 1, 3)
+
 
 @dataclass(eq=False)
 class Buffer:
@@ -23,6 +26,8 @@ class Input(Buffer):
     """The caller's: uploaded for each run, or bound where it lies."""
 
     name: str
+    is_cache: bool = False  # whether the caller keeps the output that continues it, which may then take its memory
+    by_position: bool = False  # whether it lies in `BY_POSITION` order
 
 
 @dataclass(eq=False)

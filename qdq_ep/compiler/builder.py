@@ -9,14 +9,14 @@ from onnx_ir import DataType
 
 from .. import dtypes
 from . import layout
-from .buffers import Buffer, Constant, Input
+from .buffers import BY_POSITION, Buffer, Constant, Input
 from .constants import Known, Memo, Memory
 from .dims import Dim, Shape, Size, Symbols, hint, same, same_shape
 from .emitter import Emitter
 from .ranges import Ranges
 from .rearrange import broadcast_shape, push_down
 from .shader import quad_element
-from .spec import Anchor, Condition, Spec
+from .spec import Anchor, Condition, Spec, joint_specs
 from .target import Target
 from .tensor import Apply, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
 
@@ -26,6 +26,7 @@ _MAX_STEPS = 72  # in one kernel; bounds compile time and recursion
 
 
 def _bindings(parts: list[Tensor]) -> int:
+    parts = parts + walk(*(x for part in parts if isinstance(part, Anchor) for x in part.inlined))
     views = [part for part in parts if isinstance(part, View) and part.buffer and not part.is_scalar_constant]
     buffers = {(view.buffer, quad_element(view.dtype)) for view in views}
     is_checked = any(isinstance(part, Apply) and part.checked for part in parts)
@@ -38,13 +39,22 @@ class Builder(Emitter):
         self._inputs, self._memo = inputs, Memo(memory)
         self.symbols, self.ranges = Symbols(), Ranges(target, self.kernels)
         self.pinned: dict[str, np.ndarray] = {}  # inputs whose values shaped the program
+        self.grown: dict[Tensor, str | None] = {}  # caches, each with the input that its memory must start with
         self.origin: Hashable = None
         self.opset = 0
         self._copies: dict[tuple[Tensor, int], View] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def remember(self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(*arguments)`, reused if an earlier trace had equal arguments here. Pass tensors as `Known`."""
         return self._memo.call(self.origin, function, arguments)
+
+    def once(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(self, *arguments)`, shared by the nodes of this trace that ask with the same tensors and sizes."""
+        key = function, *(repr(x) if isinstance(x, Dim) else x for x in arguments)
+        if key not in self._made:
+            self._made[key] = function(self, *arguments)
+        return self._made[key]
 
     @staticmethod
     def is_constant(tensor: Tensor | None) -> bool:
@@ -57,7 +67,7 @@ class Builder(Emitter):
         if not isinstance(view, View) or not view.is_plain or view.buffer is None:
             return None
         buffer: Buffer | None = view.buffer
-        if pin_inputs and isinstance(buffer, Input):
+        if pin_inputs and isinstance(buffer, Input) and not buffer.by_position:
             array = self.pinned.setdefault(buffer.name, np.array(self._inputs[buffer.name], order="C"))
             buffer = layout.constant(array).buffer
         if not isinstance(buffer, Constant):
@@ -115,7 +125,8 @@ class Builder(Emitter):
         anchors = [part for part in parts if isinstance(part, Anchor)]
         reductions = [part for part in parts if isinstance(part, RowReduction)]
         if anchors:
-            return len(anchors) == 1 and not reductions and same_shape(anchors[0].shape, shape)
+            fits = all(same_shape(anchor.shape, shape) for anchor in anchors)
+            return fits and not reductions and joint_specs(anchors) is not None
         return all(
             part.axis == reductions[0].axis
             and same_shape(part.source.shape, reductions[0].source.shape)
@@ -133,11 +144,11 @@ class Builder(Emitter):
 
     def anchor(
         self, dtype: DataType, shape: Shape, axis: int, spec: Spec | Sequence[tuple[Spec, Condition]],
-        bindings: int = 2, exact: bool = False,
+        bindings: int = 2, exact: bool = False, inlined: tuple[Tensor, ...] = (),
     ) -> Anchor:  # fmt: skip
         """The result of `spec`, or of whichever of several has its condition met."""
         specs = ((spec, None),) if isinstance(spec, Spec) else tuple(way for way in spec if self.may_hold(way[1]))
-        return Anchor(dtype, shape, axis, specs, bindings, exact or dtype == dtypes.INT32, origin=self.origin)
+        return Anchor(dtype, shape, axis, specs, bindings, exact or dtype == dtypes.INT32, inlined, origin=self.origin)
 
     @staticmethod
     def bindings(*tensors: Tensor) -> int:
@@ -236,6 +247,16 @@ class Builder(Emitter):
             tensor.memory = view
         return view
 
+    def grow(self, past: Tensor, new: Tensor, shape: Shape) -> View:
+        """A cache with more positions. A past that has itself grown so is not copied, but lends its memory."""
+        assert isinstance(past, View) and isinstance(past.buffer, Input)
+        grown, is_lent = layout.allocate(past.dtype, shape, BY_POSITION), past.buffer.by_position
+        self.grown[grown] = past.buffer.name if is_lent else None
+        rest = layout.window(grown, 2, past.shape[2], new.shape[2]) if is_lent else grown
+        assert rest
+        self._write(Joined(past.dtype, rest.shape, (new,) if is_lent else (past, new), 2, 3), rest, BY_POSITION)
+        return grown
+
     def _can_write_dense(self, tensor: Tensor) -> bool:
         axis = self.quad_axis(tensor)
         order = None if axis is None else layout.order_with_last(tensor.rank, axis)
@@ -272,4 +293,4 @@ class Builder(Emitter):
     def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
         if same_shape(tensor.shape, shape):
             return tensor
-        return self.move(tensor, shape, lambda view: layout.reshape(view, shape))
+        return self.move(tensor, shape, lambda view: layout.reshape(view, shape) or layout.merge_repeats(view, shape))

@@ -11,7 +11,7 @@ from .kernel import Kernel
 from .schedule.map import Map
 from .schedule.rows import Rows
 from .shader import Shader
-from .spec import Anchor, Condition, Spec
+from .spec import Anchor, Condition, Spec, joint_specs
 from .target import Target
 from .tensor import RowReduction, Tensor, View, walk
 
@@ -55,10 +55,11 @@ class Emitter:
             return
         self.oversize |= count >= _MAX_ELEMENTS
         parts = walk(tensor)
-        if anchor := next((part for part in parts if isinstance(part, Anchor)), None):
-            for spec, condition in anchor.specs:
+        if anchors := [part for part in parts if isinstance(part, Anchor)]:
+            given: dict[Tensor, str] = dict(zip(anchors, ("value", "second_value")))
+            for spec, condition in joint_specs(anchors) or ():
                 shader = Shader(self.target)
-                shader.result(tensor, destination, Space.along(tensor.shape, anchor.axis), {anchor: "value"})
+                shader.result(tensor, destination, Space.along(tensor.shape, anchors[0].axis), given)
                 with self.only_if(condition):
                     self._add(Kernel(spec, shader, self._conditions))
         elif reductions := [part for part in parts if isinstance(part, RowReduction)]:

@@ -9,7 +9,7 @@ from onnx_ir import DataType
 from .. import dtypes
 from .buffers import Buffer, Constant, Planned, Temporary
 from .constants import Known
-from .dims import Dim, Shape, Size, ceil_div, multiple_of, product, quotient, round_up, same
+from .dims import Dim, Shape, Size, ceil_div, multiple_of, product, quotient, round_up, same, same_shape
 from .tensor import Tensor, View
 
 QUAD = 4  # kernels work on four neighbouring elements at a time
@@ -161,6 +161,22 @@ def window(view: View, axis: int, start: Size, size: Size, step: int = 1, overha
     offset = view.offset + start * view.strides[axis]
     overhangs = view.overhangs or (overhangs and not same(strides[axis], 0))
     return replace(view, shape=tuple(shape), strides=tuple(strides), offset=offset, overhangs=overhangs)
+
+
+def repeat(view: View, axis: int, times: int, size: Size, overhangs: bool = False) -> View:
+    """Each entry of an axis so many times over, up to `size`."""
+    shape = (*view.shape[:axis], size, *view.shape[axis + 1 :])
+    blocks = tuple(view.block(a) * (times if a == axis else 1) for a in range(view.rank))
+    return replace(view, shape=shape, blocks=blocks, overhangs=view.overhangs or overhangs)
+
+
+def merge_repeats(view: View, shape: Shape) -> View | None:
+    """The reshape that merges an outer axis with the next, along which the view only repeats."""
+    for axis, times in enumerate(view.shape[1:-1]):
+        merged = (*view.shape[:axis], view.shape[axis] * times, *view.shape[axis + 2 :])
+        if isinstance(times, int) and times > 1 and same(view.strides[axis + 1], 0) and same_shape(merged, shape):
+            return repeat(splice(view, axis + 1, ()), axis, times, shape[axis])
+    return None
 
 
 def reshape(view: View, shape: Shape) -> View | None:

@@ -11,17 +11,21 @@ import numpy as np
 from onnx_ir import DataType
 
 from .buffers import STATUS, Buffer, Constant, Input, Planned, State
-from .dims import Dim, Shape, Size, Symbols, hint
+from .dims import Dim, Shape, Size, Symbols, applied, hint
 from .kernel import Dispatch, Kernel
 from .shader import BINDING_ALIGNMENT
-from .spec import Numbers
+from .spec import Condition, Numbers
 from .target import Target
+
+_KEPT_PLACEMENTS = 16
 
 
 class Output(NamedTuple):
     buffer: Buffer
     dtype: DataType
     shape: Shape
+    past: str | None = None  # the input whose memory it takes over, with what that holds
+    by_position: bool = False
 
 
 def assign_slots(lives: Mapping[Buffer, range]) -> dict[Buffer, int]:
@@ -38,28 +42,37 @@ def assign_slots(lives: Mapping[Buffer, range]) -> dict[Buffer, int]:
     return slots
 
 
+def _picker(places: Sequence[int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    return operator.itemgetter(*places) if len(places) > 1 else lambda values: tuple([values[p] for p in places])
+
+
 class _Scheduler:
     """Gives one kernel's dispatch and workgroups for a plan. Most kernels keep their sizes from plan to plan."""
 
     def __init__(self, kernel: Kernel, place: Callable[[Size], int]) -> None:
         self._kernel = kernel
-        sizes = [*(condition.amount for condition in kernel.conditions), *kernel.varying.values()]
-        self._pick = operator.itemgetter(*map(place, sizes), 0, 0)  # with two or more, it always gives a tuple
-        self._latest: tuple[tuple[int, ...], tuple[Dispatch, int] | None] = (), None
+        met = [place(applied(_holds, c.limit, c.is_above, to=c.amount)) for c in kernel.conditions]
+        sizes = {name: place(size) for name, size in kernel.varying.items()}
+        self.deciding = [*met, *(at for name, at in sizes.items() if name not in kernel.spec.unscheduled)]
+        self._met, self._sizes, self._pick = map(_picker, (met, list(sizes.values()), self.deciding))
+        self._latest: tuple[tuple[int, ...] | None, tuple[Dispatch, int] | None] = None, None
 
-    def _launch(self, picked: tuple[int, ...]) -> tuple[Dispatch, int] | None:
-        kernel = self._kernel
-        if not all(condition.holds(amount) for condition, amount in zip(kernel.conditions, picked)):
+    def _launch(self, values: Sequence[int]) -> tuple[Dispatch, int] | None:
+        if not all(self._met(values)):
             return None
-        sizes = kernel.numbers(picked[len(kernel.conditions) :])
-        dispatch = kernel.chosen(sizes)
-        return dispatch, kernel.spec.workgroups(sizes, dispatch.config)
+        sizes = self._kernel.numbers(self._sizes(values))
+        dispatch = self._kernel.chosen(sizes)
+        return dispatch, self._kernel.spec.workgroups(sizes, dispatch.config)
 
     def __call__(self, values: Sequence[int]) -> tuple[Dispatch, int] | None:
         """None where the plan takes the other side of a fork."""
         if (picked := self._pick(values)) != self._latest[0]:
-            self._latest = picked, self._launch(picked)  # in one step, so that Ctrl-C cannot leave half of it
+            self._latest = picked, self._launch(values)  # in one step, so that Ctrl-C cannot leave half of it
         return self._latest[1]
+
+
+def _holds(limit: int, is_above: bool, amount: int) -> int:
+    return int(Condition(amount, limit, is_above).holds(amount))
 
 
 class Program:
@@ -76,7 +89,9 @@ class Program:
         self.inputs = {buffer.name: buffer for buffer in used if isinstance(buffer, Input)}
         self.constants = [buffer for buffer in used if isinstance(buffer, Constant)]
         self.tables = [buffer for buffer in used if isinstance(buffer, Planned)]
-        self.slots = assign_slots(self._lives([b for b in used if not isinstance(b, Constant | State)]))
+        caches = {output.buffer for output in outputs.values() if output.past or output.by_position}  # the caller's
+        in_slots = [buffer for buffer in used if not isinstance(buffer, Constant | State) and buffer not in caches]
+        self.slots = assign_slots(self._lives(in_slots))
 
         readback = sum(output.buffer.nbytes + 16 for output in outputs.values())
         self.oversize = any(size > target.buffer_bytes for size in (readback, *(buffer.nbytes for buffer in used)))
@@ -87,11 +102,14 @@ class Program:
         self._kept: list[Size] = []  # so that no identity is used again
         self._lay_out_uniforms()
         self._schedulers = [_Scheduler(kernel, self._place) for kernel in kernels]
+        self._pick = _picker(sorted({place for scheduler in self._schedulers for place in scheduler.deciding}))
+        self._latest: tuple[tuple[int, ...] | None, tuple[Dispatch, ...], list[int]] = None, (), []
+        self._shapes = {name: _picker([*map(self._place, output.shape)]) for name, output in outputs.items()}
+        self._slot_sizes: dict[tuple[Buffer, ...], list[tuple[int, Size]]] = {}
         for sizes in (
-            (buffer.nbytes for buffer in self.slots),
+            (buffer.nbytes for buffer in (*self.slots, *caches)),
             (size for table in self.tables for size in table.arguments),
             (size for kernel in kernels for size in (kernel.operations, kernel.elements)),
-            (size for output in outputs.values() for size in output.shape),
             reported,
         ):
             for size in sizes:
@@ -140,8 +158,20 @@ class Program:
         uniforms = self._words.copy()
         wrapped = np.array([value & 0xFFFFFFFF for value in values[: self._uniform_sizes]], np.uint32)
         uniforms[self._varying_words] = wrapped[self._word_places]
-        launches = [launch for schedule in self._schedulers if (launch := schedule(values))]
-        return Plan(self, self._places, values, uniforms, launches)
+        if (picked := self._pick(values)) != self._latest[0]:
+            launches = [launch for schedule in self._schedulers if (launch := schedule(values))]
+            self._latest = picked, tuple([dispatch for dispatch, _ in launches]), [count for _, count in launches]
+        shapes = {name: pick(values) for name, pick in self._shapes.items()}
+        return Plan(self, self._places, values, uniforms, *self._latest[1:], shapes)
+
+    def slot_sizes(self, elsewhere: tuple[Buffer, ...]) -> list[tuple[int, Size]]:
+        """Each slot with each different size of its buffers, if these lie in the caller's memory."""
+        if elsewhere not in self._slot_sizes:
+            if len(self._slot_sizes) >= _KEPT_PLACEMENTS:
+                self._slot_sizes.clear()
+            own = [(slot, buffer.nbytes) for buffer, slot in self.slots.items() if buffer not in elsewhere]
+            self._slot_sizes[elsewhere] = list({(slot, repr(size)): (slot, size) for slot, size in own}.values())
+        return self._slot_sizes[elsewhere]
 
 
 class Plan:
@@ -149,12 +179,10 @@ class Plan:
 
     def __init__(
         self, program: Program, places: Mapping[int, int], values: Sequence[int], uniforms: np.ndarray,
-        launches: Sequence[tuple[Dispatch, int]],
+        dispatches: tuple[Dispatch, ...], workgroups: list[int], output_shapes: dict[str, tuple[int, ...]],
     ) -> None:  # fmt: skip
         self.program, self.uniforms, self._places, self._values = program, uniforms, places, values
-        self.dispatches = tuple([dispatch for dispatch, _ in launches])
-        self.workgroups = [count for _, count in launches]
-        self.output_shapes = {name: tuple(map(self.size, out.shape)) for name, out in program.outputs.items()}
+        self.dispatches, self.workgroups, self.output_shapes = dispatches, workgroups, output_shapes
 
     def size(self, size: Size) -> int:
         return self._values[self._places[id(size)]] if type(size) is Dim else size  # type: ignore[return-value]
@@ -162,8 +190,8 @@ class Plan:
     def slot_bytes(self, elsewhere: Collection[Buffer] = ()) -> dict[int, int]:
         """What each slot must hold, if these buffers lie in the caller's memory."""
         needed: dict[int, int] = {}
-        for buffer, slot in self.program.slots.items():
-            if buffer not in elsewhere and (nbytes := self.size(buffer.nbytes)) >= needed.get(slot, 0):
+        for slot, size in self.program.slot_sizes(tuple(elsewhere)):
+            if (nbytes := self.size(size)) >= needed.get(slot, 0):
                 needed[slot] = nbytes
         return needed
 

@@ -15,7 +15,7 @@ from .target import Target
 from .tensor import Apply, Tensor, View
 
 BINDING_ALIGNMENT = 256  # the strictest offset alignment that WebGPU allows an adapter
-_USES = {"transcendental": ("elementwise",)}  # the packages whose functions another calls
+_USES = dict.fromkeys(["transcendental", "attention"], ("elementwise",))  # the packages whose functions another calls
 
 
 class Binding(NamedTuple):
@@ -88,6 +88,7 @@ class Shader:
         self._packages: dict[str, None] = {}
         self._origins: dict[Hashable, None] = {}
         self._output: tuple[DataType, str, Position] | None = None
+        self._stores: list[tuple[DataType, str, Position, str]] = []
         self.destination: View | None = None
         self.elements: Size = 0  # in its result
         self.loads: dict[Tensor, Step] = {}
@@ -123,6 +124,8 @@ class Shader:
         return self._fields[repr(size)]
 
     def bind(self, buffer: Buffer, element: str, writable: bool = False, window: tuple[int, int] | None = None) -> str:
+        """What it already writes, it reads through the same binding, since WebGPU refuses a second one."""
+        writable = writable or (Binding(buffer, True, window), element) in self._bindings
         return self._bindings.setdefault((Binding(buffer, writable, window), element), f"data{len(self._bindings)}")
 
     def position(self, address: Address, offset: str | None = None) -> Position:
@@ -131,6 +134,11 @@ class Shader:
             for index, divisor, extent, block, stride in address.terms
         )
         return Position(offset or self.size(address.offset), terms, address.access)
+
+    def row_start(self, view: View, axis: int) -> Position:
+        """Where the elements along `axis` start, for each `row`."""
+        start = locate(view, Space.along(view.shape, axis))
+        return self.position(start._replace(terms=tuple(term for term in start.terms if term.counter == "row")))
 
     def _reach(self, view: View, address: Address, writable: bool = False) -> tuple[str, Position]:
         assert view.buffer
@@ -199,6 +207,15 @@ class Shader:
             live = (self.size(space.cols), self.size(space.extent(last)), self.size(space.shape[last]))
         self._functions.append(Function(name, root.dtype, parameter, tuple(steps), result, live))
 
+    def by_row(self, name: str, root: Tensor, given: Mapping[Tensor, str] | None = None) -> None:
+        """The same where `col` runs along the last axis."""
+        self.function(name, root, Space.along(root.shape, root.rank - 1), given)
+
+    def store(self, name: str, destination: View) -> None:
+        """Define `encode_name` and `store_name`, for what it writes besides its result. `col` is as in `by_row`."""
+        address = locate(destination, Space.along(destination.shape, destination.rank - 1))
+        self._stores.append((destination.dtype, *self._reach(destination, address, writable=True), f"_{name}"))
+
     def credit(self, origin: Hashable) -> None:
         """Count the kernel as part of a node that none of its expressions came from."""
         self._origins[origin] = None
@@ -225,5 +242,6 @@ class Shader:
             "packages": tuple(package for package in self._packages if package != "lib"),
             "functions": tuple(self._functions),
             "output": self._output,
+            "stores": tuple(self._stores),
             "ieee_half": self.target.ieee_half,
         }

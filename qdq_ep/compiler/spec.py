@@ -1,7 +1,7 @@
 """A spec says what a kernel computes. Its configurations say how, and are chosen after the trace, for each shape."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -35,6 +35,7 @@ class Spec(ABC, Generic[Config]):
     """Subclass it as a frozen dataclass of the operands. Only `sizes` and `define` run while tracing."""
 
     can_widen_range = False  # whether its template ends by calling `widen_range`, where it is asked to
+    unscheduled: Collection[str] = ()  # sizes that decide neither its configuration nor its workgroups
 
     @property
     @abstractmethod
@@ -69,6 +70,10 @@ class Spec(ABC, Generic[Config]):
     @abstractmethod
     def define(self, shader: Shader) -> Context:
         """Bind the operands. Returns what the templates see in every configuration."""
+
+    def beside(self, other: "Spec") -> "Spec | None":
+        """A spec that computes both, if there is one. The other's result is `second_value` in its template."""
+        return None
 
     def key(self, sizes: Numbers) -> Any:
         """The rounded sizes that a configuration is chosen by."""
@@ -135,3 +140,15 @@ class Anchor(Tensor):
     specs: tuple[tuple[Spec, Condition | None], ...]  # one, or one for each side of a fork
     bindings: int  # for its own operands
     exact: bool
+    inlined: tuple[Tensor, ...] = ()  # further operands, whose bindings it may share with its epilogue or a partner
+
+
+def joint_specs(anchors: Sequence[Anchor]) -> tuple[tuple[Spec, Condition | None], ...] | None:
+    """Those of one kernel that computes all the anchors; None if there is no such kernel."""
+    first, *others = anchors
+    if not others:
+        return first.specs
+    if len(others) > 1 or not len(first.specs) == len(others[0].specs) == 1:
+        return None
+    both = first.specs[0][0].beside(others[0].specs[0][0])
+    return ((both, None),) if both else None

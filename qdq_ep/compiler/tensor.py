@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from onnx_ir import DataType
 
-from .buffers import Buffer, Constant
+from .buffers import Buffer, Constant, Input
 from .dims import Shape, Size
 
 
@@ -141,6 +141,10 @@ def walk(*roots: Tensor) -> list[Tensor]:
     for root in roots:
         visit(root)
     return list(order)
+
+
+def is_cache(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, View) and isinstance(tensor.buffer, Input) and tensor.buffer.is_cache
 
 
 def is_inlinable(tensor: Tensor) -> bool:

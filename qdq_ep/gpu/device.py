@@ -161,6 +161,11 @@ class Device:
             for wait in pending:
                 wait()
 
+    def copy_buffer(self, source: wgpu.GPUBuffer, destination: wgpu.GPUBuffer, nbytes: int, start: int = 0) -> None:
+        encoder = self.handle.create_command_encoder()
+        encoder.copy_buffer_to_buffer(source, 0, destination, start, nbytes)
+        self.queue.submit([encoder.finish()])
+
     def _relay(self, buffer: wgpu.GPUBuffer, data: np.ndarray) -> None:
         """Through two staging buffers that are kept. One is filled while the GPU copies from the other."""
         with self._relays_lock:
@@ -177,9 +182,7 @@ class Device:
                 relay.map_sync(wgpu.MapMode.WRITE)
                 relay.write_mapped(piece)
                 relay.unmap()
-                encoder = self.handle.create_command_encoder()
-                encoder.copy_buffer_to_buffer(relay, 0, buffer, start, piece.size)
-                self.queue.submit([encoder.finish()])
+                self.copy_buffer(relay, buffer, piece.size, start)
                 self._relays.append(relay)
 
     def write(self, buffer: wgpu.GPUBuffer, data: np.ndarray) -> None:

@@ -1,8 +1,10 @@
 """Where the inputs and outputs of one piece of a run lie, and how its inputs get to the GPU."""
 
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,17 +18,31 @@ from .host_threads import PendingCodes
 from .memory import Memory
 from .resident import GpuArray, Storage
 
+
+class Rebound(NamedTuple):
+    """An output that is bound to the very value of an input."""
+
+    input: str
+    is_exclusive: bool  # whether nothing else would see that value's array change
+
+
 # The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
-Kept = Mapping[str, GpuArray | None]
+Kept = Mapping[str, GpuArray | Rebound | None]
 
 
 class Edges:
     def __init__(self, device: Device, memory: Memory, plan: Plan, inputs: Mapping[str, Any], kept: Kept) -> None:
-        self._device, self._memory, self._program = device, memory, plan.program
+        self._device, self._memory, self._program, self._inputs = device, memory, plan.program, inputs
         self.uploads: dict[Buffer, np.ndarray | PendingCodes] = {}  # each has a byte for each element
         self.placed: dict[Buffer, Storage] = {}
         self.kept: dict[str, GpuArray] = {}
+        self.updated: list[int] = []  # the serials of the caches that it updates in place
+        for name, output in plan.program.outputs.items() if kept else ():
+            if output.by_position or output.past:
+                self._continue(plan, name, kept[name])
         for name, source in plan.program.inputs.items():
+            if source in self.placed:
+                continue
             value = inputs[name]
             if isinstance(value, GpuArray) and value.device is device:
                 self.placed[source] = value.storage
@@ -36,11 +52,28 @@ class Edges:
             self.uploads.update(memory.tables(plan))
         self.upload_bytes = sum([data.size for data in self.uploads.values()])
         for name in plan.program.outputs if kept else ():
-            if name in kept:
-                self._keep(plan, name, kept[name])
+            if name in kept and name not in self.kept:
+                self._keep(plan, name, target if isinstance(target := kept[name], GpuArray) else None)
+
+    @functools.cached_property
+    def _readers(self) -> Counter[Storage]:
+        return Counter([x.storage for x in self._inputs.values() if type(x) is GpuArray])
+
+    def _continue(self, plan: Plan, name: str, target: GpuArray | Rebound | None) -> None:
+        """A cache, in the memory of its past if no one else can tell, and else in a copy of that."""
+        buffer, dtype, _, past, by_position = plan.program.outputs[name]
+        array: Any = self._inputs[past] if past else None
+        if by_position:
+            may_lend = bool(array) and self._readers[array.storage] == 1
+            array = GpuArray.grown(self._device, dtype, plan.output_shapes[name], array, may_lend)
+        elif not (isinstance(target, Rebound) and target.is_exclusive and array.device is self._device):
+            array = GpuArray.from_numpy(self._device, np.asarray(array))
+        if not by_position:
+            self.updated.append(array.storage.serial)
+        array.on_host, self.kept[name], self.placed[buffer] = None, array, array.storage
 
     def _keep(self, plan: Plan, name: str, array: GpuArray | None) -> None:
-        buffer, dtype, _ = plan.program.outputs[name]
+        buffer, dtype, *_ = plan.program.outputs[name]
         shape, nbytes = plan.output_shapes[name], plan.size(buffer.nbytes)
         is_alike = array and (array.device, array.element_type, array.shape) == (self._device, dtype, shape)
         if not array or not is_alike or array.storage.buffer.size < nbytes:

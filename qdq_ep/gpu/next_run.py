@@ -1,7 +1,8 @@
 """In a loop of short runs, the next one's command buffer is finished while the host waits for the GPU anyway.
 
 wgpu frees a finished command buffer, and all the memory that it names, only once it has run. So one that turns out not
-to be needed is run for nothing, on whatever lies in its runner's slots.
+to be needed is run for nothing, on whatever lies in its runner's slots. Its status word is then set beforehand, which
+keeps it from updating any cache.
 """
 
 import atexit
@@ -11,6 +12,7 @@ import queue
 import threading
 import time
 
+import numpy as np
 import wgpu
 
 from ..compiler.program import Plan
@@ -19,7 +21,7 @@ from .device import Device
 from .interrupts import deferred_interrupts
 
 _STREAK = 8  # short runs of one plan in a row, so that few are ever wasted
-_SHORT_SECONDS = 3e-3
+_SHORT_SECONDS, _SHORT_TOKEN_SECONDS = 3e-3, 20e-3  # a decoder's loop is long, so it can afford to waste more
 _PATIENCE_SECONDS = 0.1  # a longer pause ends the loop
 
 
@@ -30,6 +32,8 @@ class NextRun:
         self._device, self._lock = device, threading.Lock()
         self._commands: list[wgpu.GPUCommandBuffer] | None = None
         self._uniforms: object = None  # stand for the latest plan, which would keep its program alive
+        self._caches: list[int] = []  # the serials of their memory
+        self._status: wgpu.GPUBuffer | None = None
         self._streak, self._started = 0, 0.0
         self._is_watched = False
 
@@ -37,20 +41,21 @@ class NextRun:
     def is_likely(self) -> bool:
         return self._streak >= _STREAK
 
-    def take(self, plan: Plan | None) -> list[wgpu.GPUCommandBuffer] | None:
-        """The commands that were kept, if they are this plan's. None stands for a run that is not to be repeated."""
+    def take(self, plan: Plan | None, caches: list[int]) -> list[wgpu.GPUCommandBuffer] | None:
+        """The commands that were kept, if they are this plan's on these caches. None is a run that is not to recur."""
         with self._lock:
-            if not plan or plan.uniforms is not self._uniforms or self._has_paused:
+            if not plan or plan.uniforms is not self._uniforms or caches != self._caches or self._has_paused:
                 self._waste()
-            self._uniforms, self._started = plan and plan.uniforms, time.perf_counter()
+            self._uniforms, self._caches, self._started = plan and plan.uniforms, caches, time.perf_counter()
             commands, self._commands = self._commands, None
         return commands
 
-    def keep(self, commands: list[wgpu.GPUCommandBuffer] | None) -> None:
+    def keep(self, commands: list[wgpu.GPUCommandBuffer] | None, status: wgpu.GPUBuffer | None) -> None:
         """At the end of each run that may be repeated, when its readback is no longer mapped."""
         with self._lock:
-            self._commands = commands
-            self._streak = self._streak + 1 if time.perf_counter() - self._started < _SHORT_SECONDS else 0
+            self._commands, self._status = commands, status
+            is_short = time.perf_counter() - self._started < (_SHORT_TOKEN_SECONDS if self._caches else _SHORT_SECONDS)
+            self._streak = self._streak + 1 if is_short else 0
             if commands and not self._is_watched:
                 self._watch()
 
@@ -79,6 +84,8 @@ class NextRun:
         commands, self._commands, self._streak = self._commands, None, 0
         if commands:
             with contextlib.suppress(GpuFault), self._device.in_use():
+                if self._status:
+                    self._device.write(self._status, np.ones(4, np.uint8))
                 # On a lost device `finish` raises, where `submit` would abort the process.
                 self._device.queue.submit([*commands, self._device.handle.create_command_encoder().finish()])
                 if wait:

@@ -1,6 +1,7 @@
 """Arrays that stay on the GPU between runs."""
 
 import itertools
+import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from math import prod
@@ -12,6 +13,7 @@ from onnx_ir import DataType
 
 from .. import dtypes
 from ..compiler import layout
+from ..compiler.buffers import BY_POSITION
 from ..errors import AdapterError, GpuFault
 from .device import Device, check_process, padded
 from .interrupts import deferred_interrupts
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 _RECYCLED = 3  # buffers for each output
 _HEADROOM = 64 << 10  # bytes; with less, a cache that grows by a row in each run would soon need new memory again
+_CACHE_HEADROOM = 256 << 10
 
 _abandoned: list[wgpu.GPUPromise] = []
 
@@ -33,19 +36,32 @@ def abandon(promise: wgpu.GPUPromise | None) -> None:
 class Storage:
     """The memory of an array. Commands that were prepared for it are dropped with it."""
 
-    _serials = itertools.count()
+    _serials, _lending = itertools.count(), threading.Lock()
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self.buffer, self.serial = device.buffer(nbytes), next(self._serials)
+        self._prefixes: list[weakref.ref[GpuArray]] = []  # the caches that lie in it, shortest first
+
+    def lend(self, past: "GpuArray | None", longer: "GpuArray") -> bool:
+        """What follows `past` in it, unless some array still shows that."""
+        with self._lending:
+            alive = [array for held in self._prefixes if (array := held())]
+            if past and alive[-1].shape[2] > past.shape[2]:
+                return False
+            self._prefixes = [*map(weakref.ref, alive), weakref.ref(longer)]
+            return True
 
 
 class GpuArray:
-    """A dense array in GPU memory. It changes only as the bound output of a run, and only if it has one holder."""
+    """An array in GPU memory. It changes only as the bound output of a run, and only if it has one holder."""
 
-    def __init__(self, device: Device, dtype: DataType, shape: tuple[int, ...], storage: Storage) -> None:
+    def __init__(
+        self, device: Device, dtype: DataType, shape: tuple[int, ...], storage: Storage, by_position: bool = False
+    ) -> None:
         self.device, self.element_type, self.shape, self.storage = device, dtype, shape, storage
         self.dtype: np.dtype = dtype.numpy()
-        self.is_shared = False
+        self.by_position = by_position  # whether it lies in `BY_POSITION` order, or else dense
+        self.is_shared = by_position  # a longer cache may start with it
         self.on_host: np.ndarray | None = None  # a copy of a tiny one, which may be a flag or a size
 
     @classmethod
@@ -56,6 +72,24 @@ class GpuArray:
             device.write(result.storage.buffer, data)
         result.on_host = array.copy() if array.size <= dtypes.FEW else None
         return result
+
+    @classmethod
+    def grown(
+        cls, device: Device, dtype: DataType, shape: tuple[int, ...], past: "GpuArray | None", may_lend: bool
+    ) -> "GpuArray":
+        """A cache that starts with its past, and whose further positions are yet to be written."""
+        nbytes = prod(shape) * dtypes.storage_bits(dtype) // 8
+        if past and may_lend and nbytes <= past.storage.buffer.size:
+            array = cls(device, dtype, shape, past.storage, by_position=True)
+            if past.storage.lend(past, array):
+                return array
+        room = min(nbytes + nbytes // 2 + _CACHE_HEADROOM, device.target.binding_bytes)
+        with device.in_use():
+            array = cls(device, dtype, shape, Storage(device, room), by_position=True)
+            array.storage.lend(None, array)
+            if past:
+                device.copy_buffer(past.storage.buffer, array.storage.buffer, nbytes // shape[2] * past.shape[2])
+        return array
 
     @property
     def size(self) -> int:
@@ -78,7 +112,9 @@ class GpuArray:
             self.device.find_loss()  # so that later runs know
             raise AdapterError(f"a value that lay on the GPU cannot be read back: {fault}") from fault
         values = dtypes.from_storage(data, self.element_type, self.size)
-        return np.array(values.reshape(self.shape), dtype or self.dtype)
+        order = BY_POSITION if self.by_position else range(len(self.shape))
+        values = values.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+        return np.array(values, dtype or self.dtype, order="C")
 
 
 class Recycler:

@@ -199,8 +199,9 @@ class Runner:
         return prepared
 
     def _may_repeat(self, plan: Plan, edges: Edges) -> bool:
-        """Whether it can run once more for nothing: on no memory of the caller's, and trusting no table in a slot."""
-        is_contained = not (edges.placed or edges.kept or plan.program.tables or self._strays)
+        """Whether it can run once more for nothing: trusting no table, and on no memory of the caller's but caches."""
+        only_updates = len(edges.placed) == len(edges.kept) == len(edges.updated)
+        is_contained = only_updates and not (plan.program.tables or self._strays)
         return is_contained and edges.upload_bytes > 0  # an upload finds a lost device
 
     def _submit(self, prepared: _Prepared, edges: Edges, ready: list[wgpu.GPUCommandBuffer] | None) -> None:
@@ -234,7 +235,7 @@ class Runner:
             edges, ready = Edges(device, self.memory, *piece, kept if len(pieces) == 1 else NONE_KEPT), None
             if self._finishes_slowly:
                 may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
-                ready = self._next_run.take(piece.plan if may_repeat else None)
+                ready = self._next_run.take(piece.plan if may_repeat else None, edges.updated)
             submitted.append(prepared := self._prepare(piece.plan, index, edges))
             if ready or prepared.commands.is_prepared:
                 self._submit(prepared, edges, ready)
@@ -250,7 +251,7 @@ class Runner:
         for plan, prepared in zip(plans, submitted):
             ready = self._collect(plan, prepared, readback)
             if may_repeat:
-                self._next_run.keep(ready)
+                self._next_run.keep(ready, self.memory.find(plan.program, STATUS, {}) if edges.updated else None)
         return readback.results() | edges.kept
 
     def run(self, pieces: Sequence[Piece], kept: Kept = NONE_KEPT) -> dict[str, Any]:

@@ -44,10 +44,8 @@ class Loaded(NamedTuple):
         return self._replace(model=self.model.clone())
 
 
-def read(
-    source: ModelSource, data_folder: str | None = None, replace_weights: Callable[[ir.Model], None] | None = None
-) -> Loaded:
-    """`replace_weights` sees the model before its external data is looked for, by default beside it."""
+def read(source: ModelSource, data_folder: str | None = None, edit: Callable[[ir.Model], None] | None = None) -> Loaded:
+    """`edit` sees the model before its external data is looked for, by default beside it."""
     if not isinstance(source, ModelSource):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     paths, label = [Path(source)] if isinstance(source, str | os.PathLike) else [], describe(source)
@@ -59,8 +57,8 @@ def read(
         _simplify(proto)
         model = ir.serde.deserialize_model(proto)
         attach(model, detached)
-        if replace_weights:
-            replace_weights(model)
+        if edit:
+            edit(model)
         beside = [folder for path in paths for folder in (path.parent, path.resolve().parent)]
         paths += open_external_data(model, label, [Path(data_folder)] if data_folder else beside)
         _read_sizes.append(sum(slot.tensor.nbytes for slot in slots(model)))

@@ -37,5 +37,6 @@ def host_nodes(graph: Graph, nodes: Sequence[ir.Node], wanted: Iterable[ir.Value
             found.add(node)
             needed.update(() if is_op(node, "Shape", "Size") else graph.reads[node])
         elif record := record_of(node):
-            needed.update(value for index, value in enumerate(node.inputs) if value and index in record.known)
+            known = {*record.known, *record.known_if_possible}
+            needed.update(value for index, value in enumerate(node.inputs) if value and index in known)
     return found

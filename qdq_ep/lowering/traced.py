@@ -1,8 +1,9 @@
 """What a trace of an island leaves: its program or its refusal, and the inputs for which that holds."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,16 @@ from ..graph.partition import Island
 from ..graph.passes.steps import Step
 
 
+class Caches(NamedTuple):
+    """Names of inputs, as `Input` has them."""
+
+    continued: frozenset[str] = frozenset()
+    by_position: frozenset[str] = frozenset()
+
+
+NO_CACHES = Caches()
+
+
 @dataclass
 class Premises:
     """What a trace took from the inputs."""
@@ -21,10 +32,19 @@ class Premises:
     shapes: dict[str, Shape]
     fed_sizes: list[str]  # the inputs whose elements are symbols
     pinned: dict[str, np.ndarray]  # those whose very values shaped it
+    caches: Caches
 
     @property
     def reads_values(self) -> bool:
         return bool(self.fed_sizes or self.pinned)
+
+    @functools.cached_property
+    def _alike(self) -> list[tuple[Shape, list[str]]]:
+        """The inputs of each shape, of which a decoder has many."""
+        groups: dict[str, tuple[Shape, list[str]]] = {}
+        for name, shape in self.shapes.items():
+            groups.setdefault(repr(shape), (shape, []))[1].append(name)
+        return list(groups.values())
 
     def values_hold(self, inputs: Mapping[str, Any]) -> bool:
         pinned = self.pinned.items()
@@ -33,10 +53,11 @@ class Premises:
     def free_sizes(self, inputs: Mapping[str, Any]) -> list[int] | None:
         """None where these inputs are of another form."""
         free: dict[int, int] = {}
-        for name, expected in self.shapes.items():
-            if len(inputs[name].shape) != len(expected):
+        for expected, names in self._alike:
+            shape, *others = {inputs[name].shape for name in names}
+            if others or len(shape) != len(expected):
                 return None
-            for size, traced in zip(inputs[name].shape, expected):
+            for size, traced in zip(shape, expected):
                 if not isinstance(traced, Dim):
                     if size != traced:
                         return None

@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..compiler import layout
-from ..compiler.buffers import Constant, Input
+from ..compiler.buffers import BY_POSITION, Constant, Input
 from ..compiler.builder import Builder
 from ..compiler.dims import Dim, Size, hint, product
 from ..compiler.program import Output, Program
-from ..compiler.tensor import Dequantized, Tensor, View
+from ..compiler.tensor import Dequantized, Tensor, View, is_cache
 from ..errors import Cause, Declined, InputError, Reason
 from ..graph.graph import attributes
 from ..graph.passes.steps import OURS, Step
@@ -26,23 +26,23 @@ from ..ops.registry import OPS, require
 from . import shapes
 from .claims import check_kernel, has_kernel
 from .island import Lowering
-from .traced import Premises, Refused, Traced, batched_inputs, concrete
+from .traced import Caches, Premises, Refused, Traced, batched_inputs, concrete
 
 # For each op whose result grows with a size, the first of the inputs that say how much.
 _SIZED_FROM = {"Range": 0, "ConstantOfShape": 0, "Expand": 1, "Slice": 1}
 
 
-def trace(lowering: Lowering, inputs: Mapping[str, Any], on_the_host: bool = False) -> Traced | Refused:
+def trace(lowering: Lowering, inputs: Mapping[str, Any], caches: Caches, on_the_host: bool = False) -> Traced | Refused:
     """With `on_the_host`, every output is one that planning gives."""
-    return _Trace(lowering, inputs).run(on_the_host)
+    return _Trace(lowering, inputs, caches).run(on_the_host)
 
 
 class _Trace:
-    def __init__(self, lowering: Lowering, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, lowering: Lowering, inputs: Mapping[str, Any], caches: Caches) -> None:
         self._lowering, self._setting, self._inputs = lowering, lowering.setting, inputs
         self._graph = lowering.setting.graph
         self._b = Builder(lowering.target, inputs, lowering.setting.memory)
-        self._premises = Premises({}, [], self._b.pinned)
+        self._premises = Premises({}, [], self._b.pinned, caches)
         self._values: MutableMapping[ir.Value, Tensor | np.ndarray] = {}
         self._fed_sizes: dict[str, np.ndarray] = {}
         self._on_host: set[ir.Node] = set()
@@ -63,8 +63,11 @@ class _Trace:
                     named[key] = self._b.symbols.free(size)
                 sizes.append(named.get(key, size))
             dtype, shape = dtypes.of(array.dtype), tuple(sizes)
-            buffer = Input(layout.nbytes(dtype, product(shape)), name)
-            self._values[value] = View(dtype, shape, buffer, layout.dense_strides(shape))
+            buffer = Input(
+                layout.nbytes(dtype, product(shape)), name, *(name in names for names in self._premises.caches)
+            )
+            order = BY_POSITION if buffer.by_position else None
+            self._values[value] = replace(layout.allocate(dtype, shape, order), buffer=buffer)
             self._premises.shapes[name] = shape
 
     def run(self, on_the_host: bool) -> Traced | Refused:
@@ -80,15 +83,22 @@ class _Trace:
                 if on_the_host or isinstance(result := self._values[value], np.ndarray):
                     host_outputs[value] = self._array(value)
                 else:
-                    view = b.store_dense(result)
-                    assert view.buffer
-                    outputs[str(value.name)] = Output(view.buffer, view.dtype, view.shape)
+                    outputs[str(value.name)] = self._output(str(value.name), result)
             if not on_the_host and (node := self._reader_of_oversize_weights()):
                 raise Declined("its weights are larger than the adapter can bind", Cause.TOO_LARGE)
         except (Declined, InputError) as error:
             reason = error.reason if isinstance(error, Declined) else Reason(str(error))
             return Refused(self._premises, b.symbols.compile([]), reason._replace(node=node))
         return self._finish(outputs, host_outputs)
+
+    def _output(self, name: str, result: Tensor) -> Output:
+        b, cache = self._b, self._lowering.caches.get(name)
+        view = result if cache and isinstance(result, View) and result in b.grown else b.store_dense(result)
+        assert view.buffer
+        if cache and view in b.grown:
+            return Output(view.buffer, view.dtype, view.shape, b.grown[view], by_position=True)
+        is_updated = cache and cache.is_updated and is_cache(view)
+        return Output(view.buffer, view.dtype, view.shape, cache.past if cache and is_updated else None)
 
     def _finish(self, outputs: dict[str, Output], host_outputs: dict[ir.Value, np.ndarray]) -> Traced:
         b, lowering = self._b, self._lowering
@@ -149,8 +159,9 @@ class _Trace:
         b.opset = self._graph.opset if step.op[0] in ("", OURS) else 0
         inputs: list[Any] = []
         for index, value in enumerate(step.inputs):
-            inputs.append(value and (self._array(value) if index in found.known else self._tensor(value)))
-            if value and index in found.known and index not in found.sizing and has_symbols(inputs[-1]):
+            is_known = index in found.known or (index in found.known_if_possible and self._is_at_hand(value))
+            inputs.append(value and (self._array(value) if is_known else self._tensor(value)))
+            if value and is_known and index not in found.sizing and has_symbols(inputs[-1]):
                 b.symbols.entangle(*inputs[-1].flat)
         self._rows_apart &= found.rows_apart
         implied = {"result_count": len(step.outputs), "result_type": step.outputs[0].dtype, "follow": self._follow}
@@ -195,6 +206,9 @@ class _Trace:
     def _is_few(self, value: ir.Value) -> bool:
         """Whether it is an input of the island that is small enough to be a size or a flag."""
         return value in self._lowering.stated and prod(self._inputs[str(value.name)].shape) <= dtypes.FEW
+
+    def _is_at_hand(self, value: ir.Value | None) -> bool:
+        return value is not None and (self._is_few(value) or isinstance(self._found(value), np.ndarray))
 
     def _as_symbols(self, name: str) -> np.ndarray:
         """Each fed integer is a size that varies, so that a new value needs no new program."""

@@ -10,7 +10,9 @@ from ..compiler.builder import Builder
 from ..compiler.dims import Dim, Shape
 from ..compiler.rearrange import broadcast_shape
 from ..compiler.schedule.attention import Attention, MaskedRows, Scoring
-from ..compiler.spec import Anchor
+from ..compiler.schedule.caches import NewEntries
+from ..compiler.schedule.one_query import OneQuery
+from ..compiler.spec import Anchor, Condition, Spec
 from ..compiler.tensor import Tensor, walk
 from ..dtypes import FLOAT
 from ..errors import Cause, Declined
@@ -38,18 +40,39 @@ def scored(shape: Shape, score: Callable[[Tensor], Tensor]) -> Scoring:
 
 def attend(
     b: Builder, queries: Tensor, keys: Tensor, values: Tensor, scoring: Sequence[Scoring], shape: Shape,
-    masked_rows: MaskedRows,
+    masked_rows: MaskedRows, reach: Tensor | None = None, entries: NewEntries | None = None,
 ) -> Tensor:  # fmt: skip
-    """`shape` is that of the scores. The leading axes of the operands count the same heads, in any shape."""
+    """`shape` is that of the scores. The leading axes of the operands count the same heads, in any shape.
+
+    Only one query can bring `entries`, which are appended when the result is stored.
+    """
     widths = keys.shape[-1], values.shape[-1]
     require(all(0 < width <= _WIDEST_HEAD for width in widths), f"its heads are empty, or wider than {_WIDEST_HEAD}")
     require(
         queries.shape[-1] == widths[0] and keys.shape[-2] == values.shape[-2] > 0, "its keys do not fit, or are none"
     )
     b.symbols.entangle(keys.shape[-2])
-    spec = Attention(queries, keys, values, tuple(scoring), masked_rows)
-    bindings = b.bindings(queries, keys, values) + sum(b.bindings(scores) - 3 for _, scores in scoring)
-    return b.anchor(FLOAT, (*shape[:-1], widths[1]), len(shape) - 1, spec, bindings)
+    spec = Attention(queries, keys, values, tuple(scoring), masked_rows, reach)
+    operands = filter(None, [queries, keys, values, reach, *(entries or ())])
+    bindings = b.bindings(*operands) + sum(b.bindings(scores) - 3 for _, scores in scoring)
+    require(bindings < b.target.storage_bindings, "its masks are too many for one kernel")
+    ways: Spec | list[tuple[OneQuery, Condition]] = spec
+    if is_one_query(queries):
+        whole, part, merge = OneQuery(spec, entries).ways()
+        b.launch(*part)
+        ways = [whole, merge]
+    return b.anchor(FLOAT, (*shape[:-1], widths[1]), len(shape) - 1, ways, bindings)
+
+
+def is_one_query(queries: Tensor) -> bool:
+    return queries.shape[-2] < 2
+
+
+def as_queries(b: Builder, x: Tensor, heads: Shape) -> Tensor:
+    """A single one is loaded so seldom that its rotation is better not stored."""
+    if is_one_query(x) and b.target.storage_bindings > 8:
+        return expand(b, b.make_inlinable(x, 3, steps=24), (*heads, *x.shape[-2:]))
+    return as_operand(b, x, heads)
 
 
 def as_operand(b: Builder, x: Tensor, heads: Shape) -> Tensor:
@@ -94,11 +117,9 @@ def _fused(
             scoring.append(scored(shape, lambda x: follow([step], masks | {before.outputs[0]: x})))  # noqa: B023
     require(broadcast_shape(shape[:-2], values.shape[:-2]) == shape[:-2], "its values have more heads than its scores")
     keys = transpose(b, keys, perm=(*range(keys.rank - 2), keys.rank - 1, keys.rank - 2))
-    operands = as_operand(b, queries, heads), as_operand(b, keys, heads), as_operand(b, values, shape[:-2])
+    operands = as_queries(b, queries, heads), as_operand(b, keys, heads), as_operand(b, values, shape[:-2])
     zeroes = any(step.op[1] == "IsNaN" for step in parts)
-    result = attend(b, *operands, scoring, shape, MaskedRows.ZERO_FOR_NAN_TOO if zeroes else MaskedRows.NAN)
-    require(b.bindings(result) < b.target.storage_bindings, "its masks are too many for one kernel")
-    return result
+    return attend(b, *operands, scoring, shape, MaskedRows.ZERO_FOR_NAN_TOO if zeroes else MaskedRows.NAN)
 
 
 @op(ATTENTION[1], domains=ATTENTION[:1], types=(), rows_apart=True, bound=_pattern_bound)

@@ -9,7 +9,7 @@ from onnx_ir import DataType
 
 from .. import dtypes
 from ..compiler import layout
-from ..compiler.address import Space, locate
+from ..compiler.address import Space
 from ..compiler.buffers import Constant, Temporary
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
@@ -243,8 +243,7 @@ class PackedProduct(Gemm):
         return 2 * self.sizes["rows"] * self.weights.columns * self.weights.taps * self.weights.depth
 
     def locate_rows(self, shader: Shader) -> Context:
-        start = locate(self.source, Space.along(self.source.shape, self.axis))
-        return {"start": shader.position(start._replace(terms=tuple(t for t in start.terms if t.counter == "row")))}
+        return {"start": shader.row_start(self.source, self.axis)}
 
     def define_zeros(self, shader: Shader) -> Context:
         shader.function("left_zero", self.zero, Space.along(self.shape, self.axis))

@@ -1,5 +1,7 @@
-"""onnxruntime's ops on weights of a few bits. Each reads them through an expression that dequantizes."""
+"""onnxruntime's ops on weights of a few bits. The weights stay in those bits."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from math import gcd
 
@@ -7,20 +9,24 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from .. import dtypes
 from ..compiler import layout
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
 from ..compiler.dims import ceil_div, product
+from ..compiler.schedule.rows import FEW_ROWS
 from ..compiler.tensor import Tensor, View
 from ..dtypes import FLOAT
-from ..errors import Cause
+from ..errors import Cause, Declined
 from ..graph.graph import Graph, attributes
+from ..graph.passes.steps import Step
 from . import bounds, movement
-from .elementwise import multiply
+from .block_tiles import rounding_bound, tiled_product
+from .block_weights import Blocking, BlockWeights, in_bindable_parts, unpack_last_axis
+from .elementwise import add, multiply
+from .few_rows import few_rows_product, side_by_side
 from .matmul import matmul
 from .quantize import dequantize, spread
-from .registry import CONTRIB, Work, normalize_axis, op, require
+from .registry import CONTRIB, Follow, Work, normalize_axis, op, require
 
 # The values of bitsandbytes' two 4-bit codes, by `quant_type`: FP4, and the NF4 of QLoRA (Dettmers et al., 2023).
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
@@ -30,20 +36,13 @@ _NF4 = [
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ]  # fmt: skip
 _CODE_BOOKS = [layout.constant(np.array(values, np.float32)) for values in ([*_FP4, *-_FP4], _NF4)]
-_PRODUCT: dict = {"rows_apart": True, "work": Work.DEQUANTIZES | Work.MULTIPLIES, "bound": bounds.summed_unseen}
+_PRODUCT: dict = {"rows_apart": True, "work": Work.DEQUANTIZES | Work.MULTIPLIES}
 
 
 def _check_weights(graph: Graph, node: ir.Node) -> None:
     require(attributes(node).get("bits", 4) in (2, 4, 8), "its weights do not have 2, 4 or 8 bits")
     is_fixed = all(value is None or graph.is_constant(value) for value in node.inputs[1:5])
     require(is_fixed, "its weights are not constant", Cause.NOT_CONSTANT)
-
-
-def unpack_last_axis(packed: np.ndarray, bits: int, length: int) -> np.ndarray:
-    """uint8 that holds several narrow values, as an array of those."""
-    dtype = DataType[f"UINT{bits}"]
-    values = dtypes.from_storage(np.ascontiguousarray(packed).reshape(-1), dtype, packed.size * 8 // bits)
-    return values.reshape(*packed.shape[:-1], -1)[..., :length]
 
 
 def _middle(bits: int) -> View:
@@ -63,18 +62,44 @@ def _is_within(indices: Known, count: int) -> bool:
     return bool(((indices.read() >= 0) & (indices.read() < count)).all())
 
 
-@op("MatMulNBits", domains=CONTRIB, check=_check_weights, **_PRODUCT)
+def _by_blocks(b: Builder, left: Tensor, parts: Sequence[BlockWeights], accuracy_level: int) -> Tensor:
+    require(left.rank and left.shape[-1] == parts[0].depth, "its operands differ in depth")
+    if product(left.shape[:-1]) <= FEW_ROWS:
+        results = [few_rows_product(b, left, weights) for weights in parts]
+    else:
+        results = [tiled_product(b, left, weights, accuracy_level) for weights in parts]
+    return movement.concat(b, *results, axis=-1)
+
+
+def _together(b: Builder, steps: tuple[Step, ...], follow: Follow, dtype: DataType) -> list[Tensor] | None:
+    origin, products = b.origin, []
+    for step in steps:
+        b.origin = step.node  # under which its weights are remembered
+        with contextlib.suppress(Declined):  # its own turn will say why
+            products.append(follow([step], {}))
+    b.origin = origin
+    return side_by_side(b, products, dtype) if len(products) == len(steps) else None
+
+
+@op("MatMulNBits", domains=CONTRIB, check=_check_weights, stores_input=True, bound=rounding_bound, **_PRODUCT)
 def matmul_n_bits(
     b: Builder, left: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, order: Tensor | None = None,
     bias: Tensor | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+    trio: tuple[Step, ...] = (), place: int = 0, follow: Follow, result_type: DataType,
 ) -> Tensor:  # fmt: skip
     """`order` has the block of each position along K."""
+    if trio and product(left.shape[:-1]) <= FEW_ROWS and (results := b.once(_together, trio, follow, result_type)):
+        return results[place]
     require(min(K, N, block_size) > 0, "K, N or block_size is not positive")
     blocks, has_float_zeros = ceil_div(K, block_size), bool(zeros and zeros.dtype != DataType.UINT8)
     zero_count = blocks if has_float_zeros else ceil_div(blocks * bits, 8)
     counts = [(packed, blocks * block_size * bits // 8), (scales, blocks), (zeros, zero_count)]
     require(all(not x or product(x.shape) == N * count for x, count in counts), "its weights do not match K and N")
     require(not bias or bias.shape == (N,), "its bias does not match N")
+    if not order and block_size >= 16 and block_size.bit_count() == 1:
+        given = *map(b.known, (packed, scales, zeros)), Blocking(K, bits, block_size), N, b.target.binding_bytes
+        result = _by_blocks(b, left, b.remember(in_bindable_parts, *given), accuracy_level)
+        return add(b, result, bias) if bias else result
     codes, scale = (b.remember(_by_depth, b.known(x), N, length, bits) for x, length in ((packed, K), (scales, blocks)))
     zero = b.remember(_by_depth, b.known(zeros), N, blocks, bits) if zeros else _middle(bits)
     parameters: list[Tensor] = [scale, layout.broadcast(zero, scale.shape)]
@@ -107,7 +132,7 @@ def _bnb_matrix(packed: Known, largest: Known, K: int, N: int, block_size: int) 
     return layout.deferred(DataType.UINT4, (K, N), codes), layout.deferred(largest.dtype, (K // step, N), scales)
 
 
-@op("MatMulBnb4", domains=CONTRIB, check=_check_weights, **_PRODUCT)
+@op("MatMulBnb4", domains=CONTRIB, check=_check_weights, bound=bounds.summed_unseen, **_PRODUCT)
 def matmul_bnb4(
     b: Builder, left: Tensor, packed: Tensor, largest: Tensor, *, K: int, N: int, block_size: int, quant_type: int,
     transB: int = 1, training_mode: int = 0,

@@ -18,13 +18,14 @@ from ..compiler.schedule.gemm import Gemm, GemmKey
 from ..compiler.schedule.tiles import Tile
 from ..compiler.shader import Shader
 from ..compiler.spec import Context, Numbers, PerThread, Threads
+from ..compiler.splitting import bindable_parts
 from ..compiler.target import Target
 from ..compiler.tensor import Dequantized, Tensor, View, walk
 from ..dtypes import FLOAT, FLOAT16, INT32
 from . import bounds, gemm
 from .elementwise import add, multiply, real, subtract
 from .gemm import Operand, Weights
-from .movement import expand, transpose
+from .movement import concat, expand, transpose, window
 from .registry import CONTRIB, Work, op, require
 
 _MANY_ROWS = 1024  # enough to pay for packing the matrix that they all meet
@@ -103,7 +104,7 @@ class _Pack(PerThread):
         return {"rows": self.weights.steps, "quads": self.weights.quads}
 
     def define(self, shader: Shader) -> Context:
-        shader.function("source", self.source, Space.along(self.source.shape, 1))
+        shader.by_row("source", self.source)
         return self.weights.bind(shader, writable=True) | {"depth": self.weights.depth}
 
     def default(self, key: tuple, target: Target) -> Threads:
@@ -178,7 +179,7 @@ class _ExpressionProduct(Gemm):
 
     def define(self, shader: Shader) -> Context:
         for name, operand in (("left", self.left), ("right", self.right)):
-            shader.function(name, operand, Space.along(operand.shape, operand.rank - 1))
+            shader.by_row(name, operand)
         leader = next(part for part in walk(self.right) if isinstance(part, View))
         return _define_zeros(shader, self.zeros, self.shape) | {
             "ragged_depth": not multiple_of(self.left.shape[-1], self._step),
@@ -205,8 +206,25 @@ def _by_expression(b: Builder, left: Tensor, right: Tensor, shape: Shape, zeros:
     return b.anchor(INT32 if zeros else FLOAT, shape, len(shape) - 1, spec, bindings=b.bindings(left, right, *zeros))
 
 
+def _columns_of(b: Builder, x: Tensor | None, start: Size, part: Tensor) -> Tensor | None:
+    """A parameter or a bias, for the part of the weights that starts there."""
+    return window(b, x, x.rank - 1, start, part.shape[-1]) if x and x.rank and x.shape[-1] != 1 else x
+
+
 def integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None = None) -> Tensor | None:
     """Both operands have rank 2 or more. None if their parameters cannot be taken out of the sum."""
+    if len(parts := bindable_parts(b, right.codes, right.codes.rank - 1)) == 1:
+        return _integer_product(b, left, right, bias)
+    results = []
+    for start, codes in parts:
+        scale, zero, own_bias = (_columns_of(b, x, start, codes) for x in (right.scale, right.zero, bias))
+        if not (result := _integer_product(b, left, Operand(codes, scale, zero), own_bias)):
+            return None
+        results.append(result)
+    return concat(b, *results, axis=-1)
+
+
+def _integer_product(b: Builder, left: Operand, right: Operand, bias: Tensor | None) -> Tensor | None:
     if left.codes.dtype not in dtypes.BYTES or right.codes.dtype not in gemm.WEIGHT_TYPES:
         return None
     if not all(_is_fixed_along(p, axis) for operand, axis in ((left, -1), (right, -2)) for p in operand.parameters):
@@ -239,8 +257,10 @@ def _product(b: Builder, left: Tensor, right: Tensor, bias: Tensor | None = None
     if operands[0] and operands[1] and (result := integer_product(b, operands[0], operands[1], bias)):
         return result
     shape = _result_shape(left, right)
-    left, right = b.make_inlinable(left, 1 + isinstance(left, Dequantized)), b.make_inlinable(right, 4)
-    result = _by_expression(b, left, right, shape)
+    left = b.make_inlinable(left, 1 + isinstance(left, Dequantized))
+    parts = [b.make_inlinable(part, 4) for _, part in bindable_parts(b, right, right.rank - 1)]
+    results = [_by_expression(b, left, part, (*shape[:-1], part.shape[-1])) for part in parts]
+    result = concat(b, *results, axis=-1) if results[1:] else results[0]
     return add(b, result, bias) if bias else result
 
 

@@ -14,10 +14,11 @@ from ..compiler.builder import Builder
 from ..compiler.dims import Dim, Shape, Size, ceil_div, lesser, multiple_of, product, same, same_shape
 from ..compiler.layout import QUAD
 from ..compiler.rearrange import broadcast_shape
-from ..compiler.tensor import Joined, Tensor, View, is_inlinable
+from ..compiler.splitting import bindable_parts
+from ..compiler.tensor import Joined, Tensor, View, is_cache, is_inlinable, walk
 from ..dtypes import INT32, INT64, STORABLE
 from ..graph.graph import Graph, attributes
-from .elementwise import compare, where
+from .elementwise import compare, filled, subtract, where
 from .registry import Aliasing, normalize_axis, op, require
 
 # The scale-only type has no encoding in kernels, so it cannot be written back.
@@ -165,11 +166,21 @@ def positions(shape: Shape, axis: int, start: Size = 0) -> View:
     return layout.coordinate(tuple(size if other == axis else 1 for other, size in enumerate(shape)), axis, start)
 
 
-def _is_before(b: Builder, shape: Shape, axis: int, limit: Size) -> Tensor:
+def is_before(b: Builder, shape: Shape, axis: int, limit: Size) -> Tensor:
     return compare("less", b, positions(shape, axis), layout.integer(limit))
 
 
-@op("Concat", types=_WHOLE_BYTES, rows_apart=True)
+def _grows_a_cache(node: ir.Node) -> dict[int, int]:
+    return {0: 0} if len(node.inputs) == 2 and attributes(node).get("axis") in (2, -2) else {}
+
+
+def _only_shuffles(b: Builder, parts: Sequence[Tensor]) -> bool:
+    """Whether they are two pieces of one tensor, little changed, as where the halves of a head change places."""
+    is_short = len(parts) == 2 and all(map(is_inlinable, parts)) and len(walk(*parts)) <= 3
+    return is_short and dtypes.is_float(parts[0].dtype) and all(b.bindings(*p) == 1 for p in (parts, *zip(parts)))
+
+
+@op("Concat", types=_WHOLE_BYTES, rows_apart=True, grows=_grows_a_cache)
 def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, parts[0].rank)
     others = _with(parts[0].shape, axis)
@@ -178,18 +189,21 @@ def concat(b: Builder, *parts: Tensor, axis: int) -> Tensor:
     )
     b.symbols.entangle(*(part.shape[axis] for part in parts))
     shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    if is_cache(parts[0]) and len(shape) == 4 and isinstance(shape[2], Dim) and multiple_of(shape[3], QUAD):
+        return b.grow(parts[0], parts[1], shape)
     parts = tuple(part for part in parts if not same(part.shape[axis], 0)) or parts[:1]
     if len(parts) == 1:
         return parts[0]
     along = next((found for found in map(b.quad_axis, parts) if found is not None), len(shape) - 1)
-    if along != axis or all(multiple_of(part.shape[axis], QUAD) for part in parts[:-1]):
+    shuffles = axis == len(shape) - 1 and _only_shuffles(b, parts)
+    if not shuffles and (along != axis or all(multiple_of(part.shape[axis], QUAD) for part in parts[:-1])):
         return Joined(parts[0].dtype, shape, parts, axis, along, origin=b.origin)
 
-    # Some word holds elements of two parts, so one invocation must read both.
+    # Some word holds elements of two parts, or the result is better not stored. So one invocation reads both.
     def join(left: Tensor, right: Tensor) -> Tensor:
-        left, right = b.make_cheap(left), b.make_cheap(right)
+        left, right = (left, right) if shuffles else (b.make_cheap(left), b.make_cheap(right))
         boundary, total = left.shape[axis], left.shape[axis] + right.shape[axis]
-        is_left = _is_before(b, _with(shape, axis, total), axis, boundary)
+        is_left = is_before(b, _with(shape, axis, total), axis, boundary)
         spread = (
             window(b, part, axis, start, total, overhangs=True) for part, start in ((left, 0), (right, -boundary))
         )
@@ -231,7 +245,21 @@ def gather(b: Builder, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         require(-length <= index < length, "its index is out of range")
         line = window(b, x, axis, index + length if index < 0 else index, 1)
         return b.reshape(line, _with(x.shape, axis, *indices.shape))
-    return pick(b, x, checked_index(b, indices, length), axis)
+    checked, ((_, first), *others) = checked_index(b, indices, length), bindable_parts(b, x, axis)
+    result = pick(b, first, b.store(checked) if others else checked, axis)
+    for start, part in others:  # a load that strays from its part is clamped, and then discarded
+        within = subtract(b, checked, layout.integer(start))
+        is_earlier = compare("less", b, within, layout.integer(0))
+        is_earlier = b.reshape(is_earlier, (*indices.shape, *[1] * (x.rank - 1 - axis)))
+        result = where(b, is_earlier, result, pick(b, part, within, axis))
+    return result
+
+
+def rows_of(b: Builder, table: Tensor, ids: Tensor) -> Tensor:
+    """A Gather that takes no negative index. One sends the run to the CPU, as one beyond the table does."""
+    require(table.rank == 2, "its table is no matrix")
+    beyond = replace(layout.integer(table.shape[0]), dtype=ids.dtype)
+    return gather(b, table, where(b, compare("less", b, ids, filled(0, ids.dtype)), beyond, ids))
 
 
 def _padded_indices(mode: Any, length: int, before: int, after: int) -> list[np.ndarray]:
@@ -267,7 +295,7 @@ def pad(
         x = pick(b, x, index, axis)
     for axis, limit, is_start in edges:
         if not same(limit, 0 if is_start else x.shape[axis]):
-            x = where(b, _is_before(b, x.shape, axis, limit), *((fill, x) if is_start else (x, fill)))
+            x = where(b, is_before(b, x.shape, axis, limit), *((fill, x) if is_start else (x, fill)))
     return x
 
 

@@ -27,18 +27,30 @@ _LOWEST = float(np.finfo(np.float32).min)
 _BY_HEAD = (0, 2, 1, 3)
 
 
-def _split_heads(b: Builder, x: Tensor, heads: int) -> Tensor:
+def split_heads(b: Builder, x: Tensor, heads: int) -> Tensor:
     require(x.rank == 3 and heads > 0 and x.shape[2] % heads == 0, "its heads do not divide its width")
     return transpose(b, b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), perm=_BY_HEAD)
 
 
-def _join_heads(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
+def join_heads(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
     images, heads, tokens, width = x.shape
     return b.reshape(transpose(b, narrow(b, x, dtype), perm=_BY_HEAD), (images, tokens, heads * width))
 
 
 def _after(b: Builder, past: Tensor | None, new: Tensor) -> Tensor:
     return concat(b, past if past.dtype == new.dtype else cast(b, past, to=FLOAT), new, axis=2) if past else new
+
+
+def for_each_query_head(b: Builder, x: Tensor, heads: Size) -> Tensor:
+    """Neighbouring heads of the queries share one of these keys or values."""
+    batch, key_heads, *rest = x.shape
+    return as_operand(b, b.reshape(x, (batch, key_heads, 1, *rest)), (batch, key_heads, heads // key_heads))
+
+
+def capped(b: Builder, scores: Tensor, softcap: float) -> Tensor:
+    if softcap <= 0:
+        return scores
+    return multiply(b, call(b, "hyperbolic_tangent", divide(b, scores, real(softcap))), real(softcap))
 
 
 def _attend(
@@ -49,18 +61,15 @@ def _attend(
     score: Callable[[Tensor], Tensor],
     masked_rows: MaskedRows,
 ) -> Tensor:
-    """Of [batch][head][token][width]. Neighbouring heads of the queries may share one of the keys."""
+    """Of [batch][head][token][width]."""
     require(queries.rank == keys.rank == 4 and keys.shape[:3] == values.shape[:3], "its keys and values differ")
     (batch, heads, rows, _), (_, key_heads, count, _) = queries.shape, keys.shape
     require(keys.shape[0] == batch and key_heads > 0 and heads % key_heads == 0, "its keys do not match its queries")
-    shape, groups = (batch, heads, rows, count), (batch, key_heads, heads // key_heads)
-    shared = [as_operand(b, b.reshape(x, (*x.shape[:2], 1, *x.shape[2:])), groups) for x in (keys, values)]
-    return attend(
-        b, as_operand(b, queries, (batch, heads)), shared[0], shared[1], [scored(shape, score)], shape, masked_rows
-    )
+    shape, (keys, values) = (batch, heads, rows, count), (for_each_query_head(b, x, heads) for x in (keys, values))
+    return attend(b, as_operand(b, queries, (batch, heads)), keys, values, [scored(shape, score)], shape, masked_rows)
 
 
-def _scale(scale: float | None, queries: Tensor) -> Tensor:
+def score_scale(scale: float | None, queries: Tensor) -> Tensor:
     return real(scale or max(int(queries.shape[-1]), 1) ** -0.5)
 
 
@@ -88,16 +97,14 @@ def attention(
     require(not mask or mask.dtype in dtypes.REALS | {BOOL}, "its mask is neither boolean nor float")
     require(softmax_precision != DataType.DOUBLE and scale != 0, "it asks for a float64 Softmax, or has no scale")
     if is_flat := queries.rank == 3:
-        queries = _split_heads(b, queries, q_num_heads)
-        keys, values = (_split_heads(b, x, kv_num_heads) for x in (keys, values))
+        queries = split_heads(b, queries, q_num_heads)
+        keys, values = (split_heads(b, x, kv_num_heads) for x in (keys, values))
     keys, values = _after(b, past_keys, keys), _after(b, past_values, values)
     require(not mask or mask.shape[-1:] == keys.shape[-2:-1], "its mask is shorter than its keys")
     mask = mask and as_mask(b, mask)
 
     def score(products: Tensor) -> Tensor:
-        shape, scores = products.shape, multiply(b, products, _scale(scale, queries))
-        if softcap > 0:
-            scores = multiply(b, call(b, "hyperbolic_tangent", divide(b, scores, real(softcap))), real(softcap))
+        shape, scores = products.shape, capped(b, multiply(b, products, score_scale(scale, queries)), softcap)
         allowed = [mask] if mask and mask.dtype == BOOL else []
         if lengths:
             ends = b.reshape(b.make_inlinable(lengths, 1), (product(lengths.shape), 1, 1, 1))
@@ -112,7 +119,7 @@ def attention(
         return scores
 
     result = _attend(b, queries, keys, values, score, MaskedRows.ZERO)
-    return [_join_heads(b, result, result_type) if is_flat else result, keys, values]
+    return [join_heads(b, result, result_type) if is_flat else result, keys, values]
 
 
 def _is_attended(b: Builder, mask: Tensor, shape: Shape) -> Tensor:
@@ -147,13 +154,13 @@ def _as_onnxruntime(
         if unidirectional:
             require(past + shape[2] == shape[3], "it is causal, but its keys are not those of its queries")
             offsets = where(b, is_at_most(b, shape, past), offsets, real(_LOWEST))
-        scores = multiply(b, products, _scale(scale, queries))
+        scores = multiply(b, products, score_scale(scale, queries))
         return add(b, add(b, scores, bias) if bias else scores, offsets)
 
-    return _join_heads(b, _attend(b, queries, keys, values, score, MaskedRows.NAN), result_type)
+    return join_heads(b, _attend(b, queries, keys, values, score, MaskedRows.NAN), result_type)
 
 
-def _parts(b: Builder, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
+def three_parts(b: Builder, x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
     require(x.rank and len(widths) == 3 and sum(widths) == x.shape[-1], "its weights do not match its widths")
     return [window(b, x, x.rank - 1, sum(widths[:index]), width) for index, width in enumerate(widths)]
 
@@ -173,8 +180,8 @@ def multi_head_attention(
     require(keys.rank == 3 or not (past_keys or bias), "its keys are a cache already")
     operands = [queries, keys, values]
     if bias:
-        operands = [add(b, x, part) for x, part in zip(operands, _parts(b, bias, [x.shape[2] for x in operands]))]
-    queries, keys, values = (x if x.rank == 4 else _split_heads(b, x, num_heads) for x in operands)
+        operands = [add(b, x, part) for x, part in zip(operands, three_parts(b, bias, [x.shape[2] for x in operands]))]
+    queries, keys, values = (x if x.rank == 4 else split_heads(b, x, num_heads) for x in operands)
     keys, values = _after(b, past_keys, keys), _after(b, past_values, values)
     past = past_keys.shape[2] if past_keys else 0
     return [_as_onnxruntime(b, queries, keys, values, mask, attention_bias, past, **attributes), keys, values]
@@ -186,8 +193,8 @@ def _from_projection(
     past_present_share_buffer: int = 0, result_count: int, **attributes: Any,
 ) -> list[Tensor]:  # fmt: skip
     require(not do_rotary and not past_present_share_buffer, "rotation and a shared cache have no kernel")
-    parts = _parts(b, b.make_cheap(projected), qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
-    queries, keys, values = (_split_heads(b, part, num_heads) for part in parts)
+    parts = three_parts(b, b.make_cheap(projected), qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
+    queries, keys, values = (split_heads(b, part, num_heads) for part in parts)
     if past:
         require(past.rank == 5 and past.shape[0] == 2, "its past does not hold keys and values")
         earlier = [b.reshape(window(b, past, 0, index, 1), past.shape[1:]) for index in (0, 1)]

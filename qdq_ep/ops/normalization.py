@@ -12,7 +12,7 @@ from ..compiler import layout
 from ..compiler.builder import Builder
 from ..compiler.constants import Known
 from ..compiler.dims import Shape, product
-from ..compiler.tensor import Tensor, View
+from ..compiler.tensor import Tensor, View, is_inlinable
 from ..dtypes import FLOAT
 from ..errors import Cause
 from ..graph.graph import Graph, attributes
@@ -130,6 +130,7 @@ def layer_normalization(
     epsilon: float = 1e-5, stash_type: int = 1,
 ) -> Tensor:  # fmt: skip
     axis = normalize_axis(axis, x.rank)
+    x = x if is_centred or is_inlinable(x) else b.make_cheap(x)  # or its square would be stored, and then it as well
     rows, mean = _as_rows(b, x, axis), functools.partial(row_mean, b, axis=axis)
     centred = subtract(b, rows, mean(rows)) if is_centred else rows
     scaled = multiply(b, b.reshape(_over_root_mean_square(b, centred, mean, epsilon), x.shape), scale)

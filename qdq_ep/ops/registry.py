@@ -27,6 +27,7 @@ IMPLIED = frozenset({"result_count", "result_type", "follow"})  # keywords that 
 # Lowers some steps, with other tensors in place of some values, and gives the result of the last, not yet rounded.
 Follow = Callable[[Sequence[Step], Mapping[ir.Value | None, Tensor]], Tensor]
 Check = Callable[[Graph, ir.Node], None]
+Continues = Callable[[ir.Node], Mapping[int, int]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -66,7 +67,12 @@ class Op:
     check: Check | None = None  # raises Declined for what can be refused before shapes are known
     known: Collection[int] = ()  # inputs that it takes as arrays on the host, while planning
     sizing: Collection[int] = ()  # those of them that only state its result's shape, and so may hold the batch size
+    known_if_possible: Collection[int] = ()  # inputs that come as arrays if the host has them, and else as tensors
+    # For a cache: which output continues which input. It may update that in place, or grow it without a copy.
+    updates: Continues | None = None
+    grows: Continues | None = None
     fuses: bool = False  # whether it can be inlined in the kernel that computes its inputs
+    stores_input: bool = False  # whether it sees to storing its first input, which several such ops may rather inline
     # Whether elements meet only along the axes that it drops or entangles. A batch is cut only if every op says so.
     rows_apart: bool = False
     aliasing: Aliasing = Aliasing.NONE
@@ -87,16 +93,19 @@ OPS: dict[tuple[str, str], Op] = {}
 
 def op(
     *names: str, domains: Collection[str] = ONNX, since: int = 7, attributes_of: Sequence[Callable[..., Any]] = (),
-    **record: Any,
+    further_keywords: Collection[str] = (), **record: Any,
 ) -> Callable[[F], F]:  # fmt: skip
-    """`record` has fields of `Op`. `attributes_of` are the functions to which the lowering hands on its keywords."""
+    """`record` has fields of `Op`. `attributes_of` are the functions to which the lowering hands on its keywords.
+
+    `further_keywords` are attributes that only its check looks at.
+    """
 
     def register(lower: F) -> F:
         functions: list[Callable[..., Any]] = [lower, *attributes_of]
         parameters = [
             p for f in functions for p in inspect.signature(f).parameters.values() if p.kind == p.KEYWORD_ONLY
         ]
-        keywords = frozenset(p.name for p in parameters)
+        keywords = frozenset(p.name for p in parameters).union(further_keywords)
         required = frozenset(p.name for p in parameters if p.name not in IMPLIED and p.default is p.empty)
         for domain in domains:
             for name in names:

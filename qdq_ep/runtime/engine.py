@@ -220,7 +220,8 @@ class Engine:
         start = time.time_ns() if profiler else 0
         self.quantized_inputs.decline_large(island, values)
         on_gpu = self.gpu_island(island)
-        run = on_gpu.prepare({str(value.name): values[value] for value in island.inputs}, whole=bool(request.kept))
+        inputs = {str(value.name): values[value] for value in island.inputs}
+        run = on_gpu.prepare(inputs, bool(request.kept), request.kept)
         with deferred_interrupts():
             if request.weighs:
                 cost.require_gain(on_gpu, run, request.kept)

@@ -96,15 +96,15 @@ class Checked(dict[str, Any]):
 
 
 class _Form:
-    """What an input takes, in a form that is quick to test."""
+    """What some inputs take, in a form that is quick to test."""
 
     def __init__(self, value: ir.Value) -> None:
         is_plain = isinstance(value.type, ir.TensorType) and value.dtype not in (None, ir.DataType.STRING)
-        self._value, self._dtype = value, value.dtype.numpy() if is_plain and value.dtype else None
+        self._dtype = value.dtype.numpy() if is_plain and value.dtype else None
         self._stated = stated_shape(value)
         self._passed: tuple[int, ...] | None = None  # the latest shape that did
 
-    def check(self, given: Any) -> Any:
+    def check(self, value: ir.Value, given: Any) -> Any:
         array = given.array if isinstance(given, Holder) else given
         if type(array) in (np.ndarray, GpuArray) and array.dtype is self._dtype:
             if array.shape == self._passed:
@@ -112,13 +112,17 @@ class _Form:
             if (not self._stated or _fits(array.shape, self._stated)) and 8 * array.size <= _MEMORY_BYTES:
                 self._passed = array.shape
                 return array
-        return check_value(self._value, given)
+        return check_value(value, given)
 
 
 class Feeds:
     def __init__(self, inputs: Iterable[ir.Value]) -> None:
         self._inputs = {str(value.name): value for value in inputs}
-        self._forms = {name: _Form(value) for name, value in self._inputs.items()}
+        alike: dict[str, _Form] = {}
+        self._forms = {
+            name: (value, alike.setdefault(repr((value.type, stated_shape(value))), _Form(value)))
+            for name, value in self._inputs.items()
+        }
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
         if not isinstance(feed, Mapping):
@@ -135,7 +139,7 @@ class Feeds:
             return feed
         if type(feed) is not dict or feed.keys() != self._forms.keys():
             self._check_names(feed)
-        return Checked({name: form.check(feed.get(name)) for name, form in self._forms.items()})
+        return Checked({name: form.check(value, feed.get(name)) for name, (value, form) in self._forms.items()})
 
 
 def check_feed(inputs: Sequence[ir.Value], feed: Mapping[str, Any]) -> dict[ir.Value, Any]:

@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from ..compiler.program import Plan
 from ..errors import Declined, GpuFault
+from ..gpu.edges import Kept
 from ..gpu.interrupts import deferred_interrupts
-from ..gpu.runner import Piece
+from ..gpu.runner import NONE_KEPT, Piece
 from .engine import Engine, Latest, quantizes_an_input
 from .gpu_island import GpuIsland
 
@@ -27,10 +28,16 @@ class Repeat:
     plan: Plan
     quantized: dict[str, ir.Value]  # the inputs that cross as codes, by the names of those
     outputs: list[str]
+    kept: Kept
 
     @classmethod
     def of(
-        cls, engine: Engine, latest: Latest, names: Sequence[str] | None, feed: Mapping[str, Any]
+        cls,
+        engine: Engine,
+        latest: Latest,
+        names: Sequence[str] | None,
+        feed: Mapping[str, Any],
+        kept: Kept = NONE_KEPT,
     ) -> "Repeat | None":
         """`latest` may be another thread's run, so only its islands are taken from it."""
         *others, (island, served, _) = latest.steps
@@ -43,13 +50,14 @@ class Repeat:
         quantized = {str(step.island.outputs[0].name): step.island.inputs[0] for step in others}
         on_gpu, arrays = engine.gpu_island(island), _with_codes(engine, quantized, feed)
         try:
-            traced, pieces = on_gpu.prepare({str(value.name): arrays[str(value.name)] for value in island.inputs})
+            inputs = {str(value.name): arrays[str(value.name)] for value in island.inputs}
+            traced, pieces = on_gpu.prepare(inputs, bool(kept), kept)
         except Declined:
             return None
         outputs = [str(value.name) for value in engine.outputs(names)]
         if len(pieces) > 1 or traced.premises.reads_values or not traced.program.outputs.keys() >= set(outputs):
             return None
-        return cls(engine, latest, on_gpu, pieces[0].plan, quantized, outputs)
+        return cls(engine, latest, on_gpu, pieces[0].plan, quantized, outputs, kept)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any] | None:
         """None leaves the call to the engine: it has run since, or it must deal with what goes wrong."""
@@ -59,7 +67,7 @@ class Repeat:
         inputs = _with_codes(self.engine, self.quantized, feed) if self.quantized else feed
         try:
             with deferred_interrupts(), self.island.lock:
-                results = self.island.runner.run([Piece(self.plan, inputs)])
+                results = self.island.runner.run([Piece(self.plan, inputs)], self.kept)
         except (Declined, GpuFault):
             return None
         return [results[name] for name in self.outputs]

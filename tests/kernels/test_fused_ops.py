@@ -108,7 +108,9 @@ def test_n_bits(net, normal, zeros, is_reordered):
     order = np.int32(net.rng.permutation(48) // 16) if is_reordered else None
     inputs = net.input(normal(2, 3, 48)), net.codes((10, 3, 8)), normal(10, 3), zero, order, normal(10)
     y = net.op("MatMulNBits", *inputs, K=48, N=10, block_size=16, bits=4, domain=MS)
-    assert kernels(check(net.model(y), net.feed))[0].startswith("matmul.float")
+    assert kernels(check(net.model(y), net.feed))[0].startswith(
+        "matmul.float" if is_reordered else "matmul_n_bits.few_rows"
+    )
 
 
 @pytest.mark.parametrize("placement", ["all", "qdq"])

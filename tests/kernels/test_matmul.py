@@ -105,7 +105,7 @@ def test_matmul_n_bits(bits, with_zero):
     zeros = net.codes((columns, -(-blocks * bits // 8))) if with_zero else None
     inputs = net.input(net.normal(2, 5, depth)), packed, scales, zeros, None, net.normal(columns)
     y = net.op("MatMulNBits", *inputs, K=depth, N=columns, bits=bits, block_size=32, domain=MS)
-    assert_sums_in_float(check(net.model(y), net.feed))
+    assert kernels(check(net.model(y), net.feed))[0] == "matmul_n_bits.float"
 
 
 def test_dynamic_quantization_follows_each_length_with_one_program():

@@ -94,8 +94,8 @@ def test_a_node_returns_to_the_gpu_with_other_shapes_and_weights_stay_single():
 
 
 def test_weights_too_large_to_bind_cost_their_reader(net, small_bindings):
-    rows = net.op("Gather", net.dq(net.codes((3000, 32))), net.input([5, 2999]))
-    assert on_cpu(run(net.model(net.q(net.op("Softmax", rows))), net.feed)) == ["Gather"]
+    maps = net.op("Conv", net.input(net.normal(1, 64, 3, 3)), net.normal(64, 64, 3, 3))
+    assert on_cpu(run(net.model(net.op("Softmax", maps, axis=1)), net.feed)) == ["Conv"]
 
 
 def test_past_a_limit_the_rest_of_the_island_goes_along(net, monkeypatch):

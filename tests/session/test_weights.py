@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
-from support import Net, assert_identical, assert_on_gpu, check, f32, oracle, weight_bytes
+from support import Net, assert_identical, assert_on_gpu, check, check_exact, f32, kernels, oracle, weight_bytes
 
 from qdq_ep import InferenceSession, ModelError, RunOptions, SessionOptions
 from qdq_ep.cpu import ort, saturation
@@ -338,3 +338,35 @@ def test_a_weight_that_two_nodes_share_is_on_the_gpu_once(use):
             y = net.qdq(net.op("MatMul", y, net.dq(operand, 0.001)))
     session = check(net.model(y), net.feed)
     assert codes.size <= weight_bytes(*session.engine.gpu_islands) < 1.1 * codes.size
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+def test_a_table_past_the_binding_limit_is_split(net, small_bindings, dtype):
+    table = (net.normal(4001, 96) * 30).astype(dtype)
+    ids = net.input(np.concatenate([net.rng.integers(-4001, 4001, 60), [0, -1, 4000, 596]]).reshape(2, -1))
+    check_exact(net.model(net.op("Gather", table, ids)), net.feed)
+
+
+def test_a_quantized_table_past_the_binding_limit_is_split(net, small_bindings):
+    inputs = net.codes((3000, 64)), net.input(net.rng.integers(0, 3000, (2, 30))), net.normal(3000, 4)
+    check_exact(net.model(net.op("GatherBlockQuantized", *inputs, block_size=32, domain="com.microsoft")), net.feed)
+
+
+@pytest.mark.parametrize("form", ["float", "qdq", "integer", "blocked"])
+def test_a_matrix_past_the_binding_limit_is_split(net, small_bindings, form):
+    if form == "float":
+        y = net.op("Gemm", net.input(net.normal(3, 70)), net.normal(1001, 70), net.normal(1001), transB=1)
+    elif form == "qdq":
+        y = net.q(net.op("Gemm", net.activations(3, 70), net.weights(70, 2001, axis=1), net.normal(2001)))
+    elif form == "integer":
+        y = net.op("MatMulInteger", net.input(net.codes((3, 70))), net.codes((70, 2001)), None, net.codes(2001))
+    else:
+        weights = net.op("DequantizeLinear", net.codes((96, 1501), np.int8), net.normal(3, 1501), axis=0, block_size=32)
+        y = net.op("MatMul", net.input(net.normal(3, 96)), weights)
+    assert sum(name.startswith("matmul") for name in kernels(check(net.model(y), net.feed))) > 2
+
+
+def test_a_split_table_and_its_tied_product_share_their_parts(net, small_bindings):
+    table = net.constant(values := net.normal(1000, 64))
+    y = net.op("MatMul", net.op("Gather", table, net.input([3, 999])), net.op("Transpose", table))
+    assert weight_bytes(*check(net.model(y), net.feed).engine.gpu_islands) == values.nbytes

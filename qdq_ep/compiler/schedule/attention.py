@@ -84,6 +84,7 @@ class Attention(Spec[AttentionTile]):
     values: Tensor
     scoring: tuple[Scoring, ...]
     masked_rows: MaskedRows
+    reach: Tensor | None = None  # for each query: its first key, the end of its keys, and its own place among them
 
     package, template = "attention", "attention/online.wgsl.jinja"
     can_widen_range = True
@@ -93,32 +94,40 @@ class Attention(Spec[AttentionTile]):
         return {"heads": product(self.queries.shape[:-2]), "rows": self.queries.shape[-2], "keys": self.keys.shape[-2]}
 
     @property
-    def _widths(self) -> tuple[int, int]:
+    def widths(self) -> tuple[int, int]:
         return int(self.keys.shape[-1]), int(self.values.shape[-1])
 
     @property
     def operations(self) -> Size:
-        return 2 * product(self.sizes.values()) * sum(self._widths)
+        return 2 * product(self.sizes.values()) * sum(self.widths)
+
+    @property
+    def form(self) -> Context:
+        depth, width = self.widths
+        return {"depth": depth, "width": width, "masked_rows": self.masked_rows.value}
 
     def define(self, shader: Shader) -> Context:
         shader.include("elementwise")
         for name, operand in (("query", self.queries), ("key", self.keys), ("values", self.values)):
-            shader.function(name, operand, Space.along(operand.shape, operand.rank - 1))
+            # With the head apart from the position, the divisions in an address stay out of the loop over the keys.
+            *heads, token, width = range(operand.rank)
+            shader.function(name, operand, Space(operand.shape, tuple(heads), (token, width)))
+        if self.reach:
+            shader.by_row("reach", self.reach)
         for index, (given, scores) in enumerate(self.scoring):
             shader.function(f"score{index}", scores, Space.along(given.shape, given.rank - 1), {given: "value"})
-        depth, width = self._widths
-        return {"depth": depth, "width": width, "stages": len(self.scoring), "masked_rows": self.masked_rows.value}
+        return self.form | {"stages": len(self.scoring), "reach": bool(self.reach)}
 
     def key(self, sizes: Numbers) -> AttentionKey:
         queries = sizes.bucket("heads", 1) * sizes.bucket("rows", 128) if sizes["rows"] > _FEW_QUERIES else 0
         return AttentionKey(queries, sizes.bucket("keys"))
 
     def _tile(self, staged: bool, own_rows: int, row_threads: int, key_threads: int) -> AttentionTile:
-        value_threads = min(key_threads, power_of_two(-(-self._widths[1] // QUAD)))
+        value_threads = min(key_threads, power_of_two(-(-self.widths[1] // QUAD)))
         return AttentionTile(staged, own_rows, row_threads, key_threads, value_threads, interleaved=1 + staged)
 
     def _workgroup_bytes(self, tile: AttentionTile) -> int:
-        depth, width = (-(-size // QUAD) | 1 for size in self._widths)
+        depth, width = (-(-size // QUAD) | 1 for size in self.widths)
         rows, threads = tile.own_rows * tile.row_threads, tile.row_threads * tile.key_threads
         staged = rows * depth + QUAD * tile.key_threads * max(depth, width)
         return 16 * (staged + rows * (tile.key_threads + 1) + 2 * threads * (1 + (tile.key_threads > 16)))
@@ -133,7 +142,7 @@ class Attention(Spec[AttentionTile]):
         assert tile.matrix_shape
         rows, keys = tile.own_rows * tile.row_threads, QUAD * tile.key_threads
         units = tile.matrix_shape.depth, tile.matrix_shape.columns
-        depth, width = (int(round_up(size, unit)) // 8 for size, unit in zip(self._widths, units))
+        depth, width = (int(round_up(size, unit)) // 8 for size, unit in zip(self.widths, units))
         sums_pitch = max(keys // QUAD, 2 * width) + 2
         sizes = rows * (depth + 1), keys * (max(depth, width) + 1), 2 * rows * (keys // 8 + 1), rows * sums_pitch
         return _StageParts(depth, width, sums_pitch, *itertools.accumulate(sizes))
@@ -152,7 +161,7 @@ class Attention(Spec[AttentionTile]):
 
     def _threads(self, key: AttentionKey, target: Target) -> tuple[int, int, int]:
         """Where subgroups make a row's reductions cheap, more threads with fewer rows each do better."""
-        width = max(self._widths)
+        width = max(self.widths)
         is_short = key.keys <= _FEW_KEYS and width <= 64
         if is_short and target.subgroup:
             is_full = key.queries >= 8 * _MANY_QUERIES and width <= 32

@@ -58,7 +58,10 @@ class Gemm(Spec[Tile | MatrixTile]):
         return GemmKey(sizes.bucket("batches", 1), rows, _typical(sizes, "quads", 64), _typical(sizes, "steps", 64))
 
     def _for_threads(self, key: GemmKey, target: Target) -> Tile:
-        tile = tiles.fitted(self.tile(key), target)
+        return self._adapted(self.tile(key), key, target)
+
+    def _adapted(self, tile: Tile, key: GemmKey, target: Target) -> Tile:
+        tile = tiles.fitted(tile, target)
         tile = tile._replace(branchless=tile.staged and key.steps >= _MANY_ROUNDS * tile.depth)
         is_short = key.steps <= max(_LONGEST_SUM, _STRETCH * tile.split)
         return tile if self.is_integer or is_short else tile._replace(stretch=_STRETCH)

@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     steps: int
     stretch: int = 0
     branchless: bool = False
+    step_vectors: int = 1  # the size of its `Words`
 
     @property
     def threads(self) -> int:
@@ -61,7 +62,7 @@ class Tile(NamedTuple):
     @property
     def workgroup_bytes(self) -> int:
         one_step = self.rows * self.left_pitch + 4 * self.quads * self.quad_threads
-        staged = self.steps * self.split * one_step if self.staged else 0
+        staged = self.depth * self.step_vectors * one_step if self.staged else 0
         return 16 * (staged + (self.threads * self.round_rows * self.quads if self.split > 1 else 0))
 
 
@@ -136,6 +137,18 @@ def for_floats(batches: int, rows: int, quads: int, steps: int) -> Tile:
         return (waves(batches, rows, quads, height, tile.width) + latency) * (products + 32 * loads + 4 * results)
 
     return _direct(batches, rows, quads, steps) if rows < 32 else _with_depth(min(_FLOAT_TILES, key=cost), steps)
+
+
+SCALED_BYTE_TILES = [
+    Tile(True, *shape, step_vectors=3)
+    for shape in ((8, 2, 16, 8, 1, 2), (8, 1, 8, 16, 1, 2), (4, 1, 16, 8, 1, 2), (4, 1, 8, 8, 2, 2), (2, 1, 8, 4, 4, 1))
+]
+
+
+def for_scaled_bytes(batches: int, rows: int, quads: int, steps: int) -> Tile:
+    """The largest that leaves each unit two workgroups."""
+    busy = (t for t in SCALED_BYTE_TILES if workgroups(batches, rows, quads, t.height, t.width) > 1.9 * _UNITS)
+    return next((tile for tile in busy if tile.height <= rows), SCALED_BYTE_TILES[-1])
 
 
 def for_separable(batches: int, rows: int, quads: int, steps: int) -> Tile:

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ... import dtypes
-from ...errors import InputError
+from ...errors import InputError, ModelError
+from ...generation.decoder import TOKENS, Decoder
 from ...graph.graph import Graph, attributes, is_op
 from ...runtime.feeds import require_memory, stated_shape, unknown_name
 from .files import Arrays, check_arrays
@@ -75,12 +76,38 @@ def _generate(graph: Graph, value: ir.Value, shape: tuple[int, ...], rng: np.ran
     return np.asarray(_values(graph, value, shape, rng)).astype(dtype, copy=False)
 
 
+def _for_decoder(
+    graph: Graph, shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int], context: int | None,
+    rng: np.random.Generator,
+) -> Arrays:  # fmt: skip
+    """A prompt, or one token after `context` others. Its mask and positions agree with that. Empty for other models."""
+    try:
+        decoder = Decoder.of(graph)
+    except ModelError:
+        if context is None:
+            return {}
+        raise
+    inputs = {str(value.name): value for value in graph.inputs}
+
+    def size(name: str, axis: int, usual: int) -> int:
+        stated = dict(enumerate(shapes.get(name) or stated_shape(inputs[name]) or ())).get(axis)
+        return stated if isinstance(stated, int) else dims.get(str(stated), usual)
+
+    context = size(decoder.cache[0].past, 2, 0) if context is None else context
+    batch, length = size(TOKENS, 0, 1), size(TOKENS, 1, 1 if context else _LENGTH)
+    if decoder.longest and context + length > decoder.longest:
+        raise InputError(f"a context of {context + length:,} tokens is past the model's limit of {decoder.longest:,}")
+    cache = {part.past: _generate(graph, inputs[part.past], part.shape(context, batch), rng) for part in decoder.cache}
+    return decoder.feed(_generate(graph, inputs[TOKENS], (batch, length), rng), context, context + length) | cache
+
+
 def complete_feed(
     graph: Graph,
     given: Mapping[str, np.ndarray] = {},
     dims: Mapping[str, int] = {},
     shapes: Mapping[str, Sequence[int]] = {},
     seed: int = 0,
+    context: int | None = None,
 ) -> Arrays:
     """`given`, and random data for each other input. `dims` sizes symbolic dimensions, and `shapes` whole inputs."""
     inputs = {str(value.name): value for value in graph.inputs}
@@ -93,7 +120,10 @@ def complete_feed(
 
     fixed = {**shapes, **{name: array.shape for name, array in given.items() if name in inputs}}
     sizes = {s: size for name in fixed for s, size in zip(stated[name], fixed[name]) if isinstance(s, str)} | {**dims}
-    rng, feed = np.random.default_rng(seed), dict(given)
+    rng = np.random.default_rng(seed)
+    agreeing = _for_decoder(graph, fixed, sizes, context, rng)
+    feed = {name: array for name, array in agreeing.items() if array.shape == tuple(shapes.get(name, array.shape))}
+    feed |= given
     for name, value in inputs.items():
         if name not in feed:
             feed[name] = _generate(graph, value, tuple(shapes[name]) if name in shapes else _shape(value, sizes), rng)

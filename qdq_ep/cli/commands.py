@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ..errors import AdapterError, QdqError
+from ..errors import AdapterError, InputError, QdqError
 from .options import (
     Adapter,
     Context,
@@ -137,6 +137,8 @@ def generate(
     from ..generation.generator import Generator
     from . import generate, terminal
 
+    if not prompt:
+        raise InputError("the prompt is empty")
     generator, root = Generator(folder, placement, adapter), Folder.of(folder).root
     tokenizer = generate.open_tokenizer(root)
     ids = generate.prompt_ids(tokenizer, root, prompt, raw)

@@ -62,8 +62,6 @@ def as_chat(root: Path, prompt: str) -> str | None:
 
 
 def prompt_ids(tokenizer: Any, root: Path, prompt: str, is_raw: bool) -> list[int]:
-    if not prompt:
-        raise InputError("the prompt is empty")
     chat = None if is_raw else as_chat(root, prompt)
     return tokenizer.encode(chat or prompt, add_special_tokens=not chat).ids
 

@@ -201,6 +201,11 @@ class Plan:
     def _numbers(self, kernel: Kernel) -> Numbers:
         return kernel.numbers([self.size(size) for size in kernel.varying.values()])
 
+    def awaited(self) -> list[Dispatch]:
+        """Those that later plans of a growing cache will run."""
+        has_cache = any(output.past for output in self.program.outputs.values())
+        return [k.chosen(self._numbers(k)) for k in self.program.kernels if has_cache and k.spec.is_awaited]
+
     def candidates(self, index: int) -> list[Dispatch]:
         """Every configuration of one of its kernels, the default first."""
         kernel = self.dispatches[index].kernel

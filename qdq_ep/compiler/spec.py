@@ -35,6 +35,7 @@ class Spec(ABC, Generic[Config]):
     """Subclass it as a frozen dataclass of the operands. Only `sizes` and `define` run while tracing."""
 
     can_widen_range = False  # whether its template ends by calling `widen_range`, where it is asked to
+    is_awaited = False  # whether a sequence that grows will come to need it, so that it is best compiled ahead
     unscheduled: Collection[str] = ()  # sizes that decide neither its configuration nor its workgroups
 
     @property

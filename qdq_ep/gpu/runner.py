@@ -95,7 +95,8 @@ class Runner:
 
     def _compile(self, plan: Plan) -> list[Pipeline]:
         """New weights are uploaded while the driver compiles."""
-        new = [dispatch for dispatch in plan.dispatches if dispatch not in self._pipelines]
+        wanted = (*plan.dispatches, *(() if plan.program in self._loaded else plan.awaited()))
+        new = [dispatch for dispatch in wanted if dispatch not in self._pipelines]
         compiling = self.device.compile(new)
         if plan.program not in self._loaded:
             self.memory.constants.upload(plan.program.constants)

@@ -71,12 +71,16 @@ def _as_tensor(b: Builder, total: Tensor | Size) -> Tensor:
     return b.reshape(b.make_inlinable(total, 1), ()) if isinstance(total, Tensor) else layout.integer(total)
 
 
-def _reach(b: Builder, last: Tensor, total: Tensor | Size, batch: Size, tokens: Size, room: Size, span: int) -> View:
+def _reach(
+    b: Builder, last: Tensor, total: Tensor | Size, batch: Size, tokens: Size, room: Size, span: int, stops: bool
+) -> View:
     """[batch][1][token][field], as attention/functions.wgsl.jinja describes it."""
     shape = (batch, 1, tokens, QUAD)
     ends = b.reshape(b.make_inlinable(last, 2), (batch, 1, 1, 1)), _as_tensor(b, total)
     operands = *ends, positions(shape, 2), *map(layout.integer, (tokens, batch, room, span)), positions(shape, 3)
-    return b.store_dense(b.apply("attention.reach_in_cache", INT32, *operands, checked=True))
+    return b.store_dense(
+        b.apply("attention.reach_in_cache", INT32, *operands, literals=(str(stops).lower(),), checked=True)
+    )
 
 
 def _turns(
@@ -147,7 +151,8 @@ def group_query_attention(
     total, room = _lengths(total_length, tokens, past)
     count = room if isinstance(total, Tensor) else total
     require(local_window_size >= -1 and softcap >= 0, "its window or its softcap is negative")
-    reach = b.once(_reach, last, total, batch, tokens, room, min(local_window_size, 2**30))
+    # onnxruntime has another kernel for a softcap, which gives padding another window.
+    reach = b.once(_reach, last, total, batch, tokens, room, min(local_window_size, 2**30), softcap > 0)
 
     if do_rotary:
         require(cos and sin and cos.rank == 2 and cos.shape == sin.shape, "it lacks its cosines or its sines")

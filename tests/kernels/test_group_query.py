@@ -60,7 +60,7 @@ FORMS = {
     "separate, interleaved": {"packed": False, "rotary_interleaved": 1, "heads": (3, 3)},
     "partly turned, window": {"width": 48, "local_window_size": 5, "heads": (2, 1)},
     "partly turned, interleaved": {"width": 32, "rotary_interleaved": 1, "dtype": np.float16},
-    "softcap, unturned": {"turning": 0, "softcap": 1.5, "scale": 0.6, "width": 136},
+    "softcap, unturned": {"turning": 0, "softcap": 1.5, "scale": 0.6, "width": 136, "local_window_size": 9},
 }
 
 

@@ -154,14 +154,14 @@ def test_a_grown_cache_outgrows_its_memory_and_serves_any_reader(net, monkeypatc
 def test_no_token_traces_compiles_or_allocates(tmp_path, monkeypatch, form):
     decoders.folder(tmp_path, form)
     generator = qdq_ep.Generator(tmp_path, placement="all")
-    stream = generator.stream(PROMPT, 300, stop=[])
-    for _ in range(4):
+    stream = generator.stream(PROMPT * 75, 300, stop=[])
+    for _ in range(8):
         next(stream)
     (island,) = generator.session.engine.gpu_islands
     programs, pipelines = len(island.programs.traces), island.device._pipeline.cache_info().misses
     allocated, allocate = [], Device.buffer
     monkeypatch.setattr(Device, "buffer", lambda *given: allocated.append(given) or allocate(*given))
-    assert len(list(stream)) == 296
+    assert len(list(stream)) == 292 and "attention.one_query_merge" in kernels(generator.session)
     assert (len(island.programs.traces), island.device._pipeline.cache_info().misses) == (programs, pipelines)
     assert len(allocated) < 20
 

@@ -42,7 +42,8 @@ class OneQuery(Spec[Slots]):
     partials: Temporary | None = None
 
     package, template = "attention", "attention/one_query.wgsl.jinja"
-    sums_floats, unscheduled = True, ("keys",)
+    sums_floats = is_awaited = True
+    unscheduled = ("keys",)
 
     @property
     def _width(self) -> int:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ... import dtypes
 from ...errors import InputError, ModelError
-from ...generation.decoder import TOKENS, Decoder
+from ...generation.decoder import MASK, TOKENS, Decoder
 from ...graph.graph import Graph, attributes, is_op
 from ...runtime.feeds import require_memory, stated_shape, unknown_name
 from .files import Arrays, check_arrays
@@ -98,7 +98,8 @@ def _for_decoder(
     if decoder.longest and context + length > decoder.longest:
         raise InputError(f"a context of {context + length:,} tokens is past the model's limit of {decoder.longest:,}")
     cache = {part.past: _generate(graph, inputs[part.past], part.shape(context, batch), rng) for part in decoder.cache}
-    return decoder.feed(_generate(graph, inputs[TOKENS], (batch, length), rng), context, context + length) | cache
+    total = size(MASK, 1, context + length) if MASK in inputs else context + length  # less, in a cache with room
+    return decoder.feed(_generate(graph, inputs[TOKENS], (batch, length), rng), total - length, total) | cache
 
 
 def complete_feed(

@@ -19,6 +19,7 @@ from .gpu.adapters import find_adapter, open_device
 from .gpu.edges import Kept, Rebound
 from .gpu.resident import GpuArray
 from .graph.declared import NodeArg, element_name
+from .runtime.engine import Engine
 from .runtime.feeds import Holder, native, require_memory, unknown_name
 from .runtime.repeats import Repeat
 
@@ -219,7 +220,10 @@ class IOBinding:
         for name, y in values.items():
             array, source = y.array, input_names.get(y)
             is_exclusive = isinstance(array, GpuArray) and not array.is_shared and uses[id(array)] == 1 + bool(source)
-            kept[name] = Rebound(source, is_exclusive) if source else array if is_exclusive else None  # type: ignore[assignment]
+            if source:
+                kept[name] = Rebound(source, is_exclusive)
+            elif is_exclusive and isinstance(array, GpuArray):
+                kept[name] = array
         return kept
 
     def _arrays(self) -> dict[str, Any]:
@@ -233,12 +237,14 @@ class IOBinding:
         ]
         return [*arrays, *forms, *self._outputs, *self._outputs.values()]
 
-    def run_again(self) -> bool:
+    def run_again(self, engine: Engine) -> bool:
         """A loop that updates its values in place, and reads the rest back, soon needs no decision. Else False."""
         state, repeat = self._latest
-        if not repeat or self._state(arrays := self._arrays()) != state or not (results := repeat.run(arrays)):
+        if not repeat or repeat.engine is not engine or self._state(arrays := self._arrays()) != state:
             return False
-        self._results = [y or OrtValue(result) for y, result in zip(self._outputs.values(), results)]  # type: ignore[misc]
+        if not (results := repeat.run(arrays)):
+            return False
+        self._results = [y if type(y) is OrtValue else OrtValue(x) for y, x in zip(self._outputs.values(), results)]
         return True
 
     def run(self, execute: Call[list[Any]], repeat: Call[Repeat | None]) -> None:

@@ -167,7 +167,9 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: onnxruntime.RunOptions | None = None) -> None:
         if iobinding.session is not self:
             raise InputError("the IOBinding belongs to another session")
-        if run_options or not iobinding.run_again():
+        if not run_options and iobinding.run_again(self._default):
+            self.engine = self._default
+        else:
             iobinding.run(lambda names, feed, kept: self._run(names, feed, run_options, kept), self._repeat)
 
     def _repeat(self, names: Sequence[str], feed: Mapping[str, Any], kept: Kept) -> Repeat | None:

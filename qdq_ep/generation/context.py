@@ -19,13 +19,13 @@ class Context:
         self._binding = session.io_binding()
         self._has_room = decoder.takes_room and PROVIDER in session.get_providers()
         self._cache: list[OrtValue] = []
-        self.length = self._room = self._planned = 0
+        self.length = self._room = 0
 
     def restart(self, prompt: int, further: int) -> None:
         """For a new sequence, with so many tokens at once and up to so many later."""
-        self.length, self._planned = 0, prompt + min(further, _MOST_AHEAD)
-        if not self._has_room or self._room < self._padded(self._planned):
-            self._resize(self._padded(self._planned) if self._has_room else 0)
+        self.length, room = 0, self._padded(prompt + min(further, _MOST_AHEAD))
+        if not self._has_room or self._room < room:
+            self._resize(room if self._has_room else 0)
 
     def _padded(self, length: int) -> int:
         padded = length + -length % _BUCKET
@@ -55,9 +55,8 @@ class Context:
         binding, end = self._binding, self.length + len(tokens)
         if self._has_room and end > self._room:
             self._resize(self._padded(max(end, 2 * self._room)))
-        for name, array in self._decoder.feed(
-            tokens[None], self.length, self._padded(end) if self._has_room else end
-        ).items():
+        mask_length = self._padded(end) if self._has_room else end
+        for name, array in self._decoder.feed(tokens[None], self.length, mask_length).items():
             binding.bind_cpu_input(name, array)
         self._session.run_with_iobinding(binding)
         logits, *presents = binding.get_outputs()

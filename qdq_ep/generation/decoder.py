@@ -1,6 +1,6 @@
 """What makes a model a decoder: its tokens, its cache and its logits, as exporters name them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from ..graph.graph import Graph, input_at, is_op
 TOKENS, MASK, LOGITS = "input_ids", "attention_mask", "logits"
 _OPTIONAL = (MASK, "position_ids", "cache_position", "use_cache_branch", "num_logits_to_keep")
 _ATTENTION = "GroupQueryAttention"
-_COUNTING = ("Cast", "ReduceSum", "ReduceMax", "Sub", "Shape", "Gather", "Squeeze", "Unsqueeze", "Reshape")
-_LENGTH_INPUTS, _COSINES = (5, 6), 7  # of that attention
+_COUNTING = ("Cast", "ReduceMax", "Sub", "Gather", "Squeeze", "Unsqueeze", "Reshape")
+_LAST, _TOTAL, _COSINES = 5, 6, 7  # inputs of that attention
 
 
 class CachePart(NamedTuple):
@@ -52,14 +52,26 @@ def _head_width(past: ir.Value) -> int | None:
     return joined and joined // (heads if values else attention.attributes.get_int("num_heads", 1) + 2 * heads)
 
 
-def _only_counted(value: ir.Value) -> bool:
-    """Whether all that it decides is the lengths that attention is told."""
-    return not value.is_graph_output() and all(
-        index in _LENGTH_INPUTS
-        if is_op(node, _ATTENTION)
-        else is_op(node, *_COUNTING) and _only_counted(node.outputs[0])
+def _final_uses(value: ir.Value, through: Collection[str]) -> list[tuple[ir.Node, int]]:
+    """Of the value, or of what these ops make of it."""
+    return [
+        use
         for node, index in value.uses()
-    )
+        for use in (_final_uses(node.outputs[0], through) if is_op(node, *through) else [(node, index)])
+    ]
+
+
+def _takes_room(mask: ir.Value, pasts: list[ir.Value]) -> bool:
+    """Whether the context's length is the mask's sum, and the lengths of mask and cache only bound that."""
+    attentions = {node for past in pasts for node in past.consumers()}
+    told: set[ir.Node] = set()
+    for reader, _ in _final_uses(mask, ["Cast"]):
+        allowed = {"ReduceSum": (_LAST, _TOTAL), "Shape": (_TOTAL,)}.get(reader.op_type, ())
+        uses = _final_uses(reader.outputs[0], _COUNTING)
+        if not allowed or not all(node in attentions and index in allowed for node, index in uses):
+            return False
+        told.update(node for node, index in uses if index == _LAST)
+    return told == attentions and all(is_op(node, _ATTENTION) for node in attentions)
 
 
 def _cache_parts(graph: Graph) -> Iterator[CachePart]:
@@ -103,7 +115,7 @@ class Decoder:
         tables = (stated_shape(cos) for node in attentions if node and (cos := input_at(node, _COSINES)))
         longest = min((shape[0] for shape in tables if shape and isinstance(shape[0], int)), default=None)
         vocabulary = (graph.declared.node_arg(logits[0]).shape or [None])[-1]
-        takes_room = all(attentions) and MASK in inputs and _only_counted(inputs[MASK])
+        takes_room = MASK in inputs and _takes_room(inputs[MASK], [inputs[part.past] for part in cache])
         return cls(types, cache, vocabulary if isinstance(vocabulary, int) else None, longest, takes_room)
 
     def feed(self, tokens: np.ndarray, context: int, mask_length: int) -> dict[str, np.ndarray]:

@@ -24,6 +24,7 @@ _MOST_TEAMS, _MOST_STRANDS = 32, 8
 _MOST_RUNS = 16  # that a thread holds in registers
 _USUAL_RUNS = 8
 _BUSY_WORKGROUPS = 384
+_LONGEST_STAGED = 2048  # a longer row would leave room for too few workgroups
 _LONGEST_NORM = 24  # steps of its expression
 
 
@@ -101,7 +102,7 @@ class _FewRows(Spec[Teams]):
         return context | sharing | {"widths": self._widths} | define_weights(shader, self.matrices, self._run)
 
     def key(self, sizes: Numbers) -> tuple:
-        return self.matrices[0].blocking, self._widths, self._sides, self.has_norm, self.left.dtype
+        return self.matrices[0].blocking, self._widths, self._sides, self.has_norm
 
     def _fitting(self, staged: bool, target: Target) -> Iterator[Teams]:
         """From the fewest columns in a workgroup to the most. They fill whole quads."""
@@ -119,8 +120,8 @@ class _FewRows(Spec[Teams]):
 
     def default(self, key: tuple, target: Target) -> Teams:
         """More columns share the work on the row, but there must be workgroups for every unit."""
-        is_costly = self.has_norm or self.left.dtype == FLOAT
-        fewest, *others = [*self._fitting(is_costly, target)] or self._fitting(False, target)
+        is_short = self.matrices[0].depth <= _LONGEST_STAGED
+        fewest, *others = [*self._fitting(is_short, target)] or self._fitting(False, target)
         usual = (config for config in reversed(others) if config.own * self._sides <= _USUAL_RUNS)
         return next((config for config in usual if self._tiles(config) >= _BUSY_WORKGROUPS), fewest)
 

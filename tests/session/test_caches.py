@@ -113,6 +113,9 @@ def test_a_binding_that_runs_again_notices_every_change():
         repeated += session.engine.latest is latest
         assert_identical(binding.get_outputs()[0].numpy(), expected[0])
     assert repeated > 4 and not holder.numpy()[:, :, 5:].any()
+    session.set_providers([("WgpuExecutionProvider", {"placement": "qdq"})])
+    session.run_with_iobinding(binding)
+    assert session.engine.latest and not cache[0].is_resident
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -53,6 +53,16 @@ def test_a_long_prompt_goes_in_pieces_and_only_its_last_logits_are_made(tmp_path
     assert "attention.one_query_merge" in kernels(generator.session)
 
 
+def test_a_model_that_takes_its_length_from_the_masks_shape_gets_no_padding(tmp_path):
+    path = decoders.folder(tmp_path, "genai")
+    expected, model = greedy(path, "genai", PROMPT, 5), onnx.load(path)
+    assert qdq_ep.Generator(path)._decoder.takes_room
+    gather, subtract = (next(node for node in model.graph.node if node.op_type == name) for name in ("Gather", "Sub"))
+    subtract.input[0] = gather.output[0]
+    onnx.save(model, path)
+    assert list(qdq_ep.Generator(path, "all").stream(PROMPT, 5, stop=[])) == expected
+
+
 def test_a_cache_with_room_grows(tmp_path, monkeypatch):
     monkeypatch.setattr("qdq_ep.generation.context._BUCKET", 4)
     monkeypatch.setattr("qdq_ep.generation.context._MOST_AHEAD", 1)

@@ -84,9 +84,10 @@ class OneQuery(Spec[Slots]):
         return (Slots(threads, lanes, target.subgroup) for threads in fitting)
 
     def default(self, key: tuple, target: Target) -> Slots:
-        """A head that has only one workgroup needs the most threads."""
-        fewest, *others = self.candidates(key, target)
-        return others[-1] if others and self.phase == Phase.WHOLE else fewest
+        """A head that is wide, or has only one workgroup, needs the most threads."""
+        fitting = list(self.candidates(key, target))
+        is_narrow = fitting[0].lanes == _FEWEST_LANES
+        return fitting[0] if self.phase == Phase.MERGE or (self.phase == Phase.PART and is_narrow) else fitting[-1]
 
     def workgroups(self, sizes: Numbers, config: Slots) -> int:
         return sizes["heads"] * (sizes["parts"] if self.phase == Phase.PART else 1)

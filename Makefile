@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 DRIVER := mesa-vulkan-drivers libvulkan1
 HAS_ADAPTER := $(BIN)/python -c "from qdq_ep.gpu.adapters import list_adapters; exit(not list_adapters())"
@@ -21,7 +21,7 @@ setup: .venv/installed
 	@$(HAS_ADAPTER) || { command -v apt-get >/dev/null && $(APT) update && $(APT) install -y $(DRIVER) && $(HAS_ADAPTER); } || { \
 	  echo "No WebGPU adapter. Install your GPU's Vulkan driver, or Mesa's software one (Debian: $(DRIVER))." >&2; exit 1; }
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,dawn]'
 	touch $@

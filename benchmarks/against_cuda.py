@@ -18,7 +18,7 @@ import numpy as np
 import qdq_ep
 from qdq_ep.tools.stopwatch import WARM_UP_SECONDS, repeat
 
-Run = Callable[[], object]
+type Run = Callable[[], object]
 
 
 class Row(NamedTuple):
@@ -42,7 +42,7 @@ def _cuda(row: Row, images: np.ndarray) -> Run:
     network = timm.create_model(row.twin).eval().cuda().half().to(memory_format=torch.channels_last)
     x, graph = torch.from_numpy(images).cuda(), torch.cuda.CUDAGraph()
 
-    def forward() -> "torch.Tensor":
+    def forward() -> torch.Tensor:
         return network(x.half().contiguous(memory_format=torch.channels_last)).float()
 
     for _ in range(3):

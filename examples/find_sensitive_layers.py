@@ -21,7 +21,7 @@ from onnxruntime.quantization import qdq_loss_debug as debug
 
 import qdq_ep
 
-Feeds = list[dict[str, np.ndarray]]
+type Feeds = list[dict[str, np.ndarray]]
 
 EXACT = 120  # dB; past this, onnxruntime reports its epsilon and qdq_ep reports infinity
 

@@ -4,5 +4,5 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-Feed = dict[str, NDArray[Any]]
+type Feed = dict[str, NDArray[Any]]
 """A model's inputs by name, each with the batch on its first axis."""

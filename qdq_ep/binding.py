@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime
@@ -23,14 +23,13 @@ from .runtime.engine import Engine
 from .runtime.feeds import Holder, native, require_memory, unknown_name
 from .runtime.repeats import Repeat
 
-T = TypeVar("T")
-Call = Callable[[list[str], dict[str, Any], Kept], T]
+type Call[T] = Callable[[list[str], dict[str, Any], Kept], T]
 
 GPU = "wgpu"
 # A program that was written for another GPU provider keeps its name for the device.
 _GPU_NAMES = (GPU, "webgpu", "gpu", "cuda", "dml")
 
-_handles: "weakref.WeakValueDictionary[int, OrtValue]" = weakref.WeakValueDictionary()
+_handles: weakref.WeakValueDictionary[int, OrtValue] = weakref.WeakValueDictionary()
 
 
 def _is_gpu(device_type: str) -> bool:
@@ -65,7 +64,7 @@ class OrtValue(Holder):
         self.array, self._on_gpu, self._device_id = array, on_gpu, device_id
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0) -> "OrtValue":
+    def ortvalue_from_numpy(cls, numpy_obj: np.ndarray, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
         """On the host it shares the array's memory. `device_id` is an adapter's index, and 0 is the default one."""
         array = np.asarray(numpy_obj)
         require_memory("a value", array.shape, array.dtype)
@@ -75,7 +74,7 @@ class OrtValue(Holder):
     @classmethod
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
-    ) -> "OrtValue":
+    ) -> OrtValue:
         """Zeros. They take no GPU memory until something is written."""
         dtype = _numpy_type(element_type)
         require_memory("a value", shape, dtype)
@@ -89,7 +88,7 @@ class OrtValue(Holder):
     def numpy(self) -> Any:
         return np.array(self.array) if self._on_gpu and self.is_tensor() else self.array
 
-    def update_inplace(self, data: "np.ndarray | OrtValue") -> None:
+    def update_inplace(self, data: np.ndarray | OrtValue) -> None:
         array = data.array if isinstance(data, OrtValue) else native(np.asarray(data))
         _require_like("the new data", array, self.array.shape, self.array.dtype)
         if self._on_gpu:

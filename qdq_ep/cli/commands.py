@@ -44,13 +44,13 @@ app = typer.Typer(
 )
 
 
-def _open(model: Path, placement: str, adapter: str | None) -> "InferenceSession":
+def _open(model: Path, placement: str, adapter: str | None) -> InferenceSession:
     from ..session import InferenceSession
 
     return InferenceSession(model, placement=placement, adapter=adapter)
 
 
-def _present(result: Any, *reports: "Report", as_json: bool, top: int | None = None) -> None:
+def _present(result: Any, *reports: Report, as_json: bool, top: int | None = None) -> None:
     from . import output, terminal
 
     if as_json:
@@ -59,14 +59,14 @@ def _present(result: Any, *reports: "Report", as_json: bool, top: int | None = N
         terminal.show(report, top)
 
 
-def _write_page(path: Path | None, report: "Report", command: str) -> None:
+def _write_page(path: Path | None, report: Report, command: str) -> None:
     from . import output, page
 
     if path:
         output.write_text(path, page.render(report, command))
 
 
-def _require_gpu(explanation: "Explanation") -> None:
+def _require_gpu(explanation: Explanation) -> None:
     from . import explain_view, terminal
 
     if explanation.blocking:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..errors import InputError
 from ..graph.graph import Graph
@@ -10,8 +10,6 @@ from ..tools.inputs.files import Arrays, FeedFiles, feed_files, read_array, rety
 from ..tools.inputs.random import complete_feed
 from .terminal import note
 from .text import some
-
-T = TypeVar("T")
 
 _MOST_NAMED = 6  # a decoder has two inputs for each layer
 
@@ -26,7 +24,7 @@ def _sizes(text: str) -> tuple[int, ...]:
     return tuple(map(_size, text.split(","))) if text else ()
 
 
-def _assignments(texts: list[str] | None, form: str, parse: Callable[[str], T]) -> dict[str, T]:
+def _assignments[T](texts: list[str] | None, form: str, parse: Callable[[str], T]) -> dict[str, T]:
     parsed = {}
     for text in texts or ():
         try:

@@ -1,8 +1,10 @@
 """`qdq-ep generate`: from text to tokens and back, with the folder's own tokenizer and chat template."""
 
+import functools
+import importlib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,12 +25,23 @@ def open_tokenizer(root: Path) -> Any:
     except ImportError:
         raise InputError("generate needs a tokenizer: pip install 'qdq-ep[generate]'") from None
     try:
-        tokenizer = Tokenizer.from_file(str(root / "tokenizer.json"))
+        tokenizer: Any = Tokenizer.from_file(str(root / "tokenizer.json"))
+        if hasattr(tokenizer, "compile"):
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
     except Exception as error:  # it has no class of its own
         raise ModelError(f"{root / 'tokenizer.json'}: {one_line(error)}") from error
-    tokenizer.no_truncation()
+    tokenizer.no_truncation()  # tokenizers 0.x, which transformers requires
     tokenizer.no_padding()
     return tokenizer
+
+
+def _piece_decoder(tokenizer: Any) -> Callable[[int], str | None]:
+    """It gives None until a character is complete."""
+    if hasattr(tokenizer, "decode_stream"):
+        return tokenizer.decode_stream(skip_special_tokens=True).step
+    decoders = importlib.import_module("tokenizers.decoders")  # of 0.x
+    return functools.partial(decoders.DecodeStream(skip_special_tokens=True).step, tokenizer)
 
 
 def _template(root: Path, settings: dict[str, Any]) -> Any:
@@ -68,13 +81,11 @@ def prompt_ids(tokenizer: Any, root: Path, prompt: str, is_raw: bool) -> list[in
 
 def write(tokenizer: Any, prompt: list[int], tokens: Iterable[int]) -> str:
     """Prints the text as it comes, and gives a line on its speed."""
-    from tokenizers.decoders import DecodeStream
-
-    pieces, stamps = DecodeStream(skip_special_tokens=True), [time.perf_counter()]
+    decode, stamps = _piece_decoder(tokenizer), [time.perf_counter()]
     try:
         for token in tokens:
             stamps.append(time.perf_counter())
-            piece = pieces.step(tokenizer, token) or ""
+            piece = decode(token) or ""
             print(_CONTROLS.sub(lambda found: text.printable(found[0]), piece), end="", flush=True)
     finally:
         print(flush=True)

@@ -16,7 +16,7 @@ class Space(NamedTuple):
     padded: bool = True  # whether the last axis is rounded up to whole quads
 
     @classmethod
-    def along(cls, shape: Shape, axis: int) -> "Space":
+    def along(cls, shape: Shape, axis: int) -> Space:
         return cls(shape, order_with_last(len(shape), axis)[:-1], (axis,))
 
     def extent(self, axis: int) -> Size:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
@@ -19,8 +19,6 @@ from .shader import quad_element
 from .spec import Anchor, Condition, Spec, joint_specs
 from .target import Target
 from .tensor import Apply, Dequantized, Joined, RowReduction, Tensor, View, is_inlinable, walk
-
-T = TypeVar("T")
 
 _MAX_STEPS = 72  # in one kernel; bounds compile time and recursion
 
@@ -45,11 +43,11 @@ class Builder(Emitter):
         self._copies: dict[tuple[Tensor, int], View] = {}
         self._made: dict[Hashable, Any] = {}
 
-    def remember(self, function: Callable[..., T], *arguments: Hashable) -> T:
+    def remember[T](self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(*arguments)`, reused if an earlier trace had equal arguments here. Pass tensors as `Known`."""
         return self._memo.call(self.origin, function, arguments)
 
-    def once(self, function: Callable[..., T], *arguments: Any) -> T:
+    def once[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(self, *arguments)`, shared by the nodes of this trace that ask with the same tensors and sizes."""
         key = function, *(repr(x) if isinstance(x, Dim) else x for x in arguments)
         if key not in self._made:

@@ -4,16 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
 
 from .buffers import Constant
 
-T = TypeVar("T")
-
-Memory = dict[Hashable, Any]
+type Memory = dict[Hashable, Any]
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Memo:
         self._memory = memory
         self._calls: Counter[Hashable] = Counter()
 
-    def call(self, origin: Hashable, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def call[T](self, origin: Hashable, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         """Each call of a node keeps only its latest result, so a weight that keeps changing does not pile up."""
         assert function.__closure__ is None, "what a function reads besides its arguments could go stale"
         self._calls[origin, function] += 1

@@ -5,13 +5,11 @@ size leaves a guard. The result serves each later shape that passes the guards, 
 A fed integer that sizes something, such as the bound of a slice, is a symbol in the same way.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 
 class Symbols:
@@ -172,8 +170,8 @@ class Dim:
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
 
 
-Size: TypeAlias = int | Dim
-Shape: TypeAlias = tuple[Size, ...]
+type Size = int | Dim
+type Shape = tuple[Size, ...]
 
 
 def hint(size: Size) -> int:

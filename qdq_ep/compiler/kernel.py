@@ -42,20 +42,20 @@ class Kernel:
         """Given the values of the sizes that vary."""
         return Numbers(self._fixed | dict(zip(self.varying, values)), self.varying)
 
-    def configured(self, config: tuple) -> "Dispatch":
+    def configured(self, config: tuple) -> Dispatch:
         if config not in self._dispatches:
             context = self._context | self.spec.context(config) | {"widens_range": self.widens_range}
             self._dispatches[config] = Dispatch(self, config, context)
         return self._dispatches[config]
 
-    def _default(self, key: Any) -> "Dispatch":
+    def _default(self, key: Any) -> Dispatch:
         return self.configured(self.spec.default(key, self._target))
 
-    def _candidates(self, key: Any) -> list["Dispatch"]:
+    def _candidates(self, key: Any) -> list[Dispatch]:
         configs = [self._default(key).config, *self.spec.candidates(key, self._target)]
         return [self.configured(config) for config in dict.fromkeys(configs)]
 
-    def candidates(self, sizes: Numbers) -> list["Dispatch"]:
+    def candidates(self, sizes: Numbers) -> list[Dispatch]:
         """The default first."""
         return self._candidates(self.spec.key(sizes))
 
@@ -66,7 +66,7 @@ class Kernel:
         code = self.spec.template if self.spec.sums_floats else default.source
         return tuning.digest(library.version(), code, key, default.config)
 
-    def chosen(self, sizes: Numbers) -> "Dispatch":
+    def chosen(self, sizes: Numbers) -> Dispatch:
         """What tuning has found best on this adapter, or else the default."""
         key, winners = self.spec.key(sizes), self._target.winners
         if key not in self._chosen:

@@ -150,7 +150,7 @@ class Program:
             uses[output.buffer].append(len(self.kernels) + 1)
         return {buffer: range(uses[buffer][0], uses[buffer][-1] + 1) for buffer in buffers}
 
-    def plan(self, free_sizes: Sequence[int]) -> "Plan | None":
+    def plan(self, free_sizes: Sequence[int]) -> Plan | None:
         """None if the program was traced under assumptions that these sizes break."""
         values = self._evaluate(*free_sizes)
         if values is None:
@@ -215,7 +215,7 @@ class Plan:
         kernel = self.dispatches[index].kernel
         return kernel.tuning_name(self._numbers(kernel))
 
-    def using(self, index: int, dispatch: Dispatch) -> "Plan":
+    def using(self, index: int, dispatch: Dispatch) -> Plan:
         """The plan with one of those in place."""
         other, kernel = copy.copy(self), dispatch.kernel
         other.dispatches = (*self.dispatches[:index], dispatch, *self.dispatches[index + 1 :])

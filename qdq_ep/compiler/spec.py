@@ -3,15 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from .dims import Size, power_of_two, same
 from .shader import Shader
 from .target import Target
 from .tensor import Tensor
 
-Context = dict[str, Hashable]
-Config = TypeVar("Config", bound=tuple)  # a NamedTuple
+type Context = dict[str, Hashable]
 
 _SMALLEST_BUCKET = 256  # most texts are shorter, so a stream of them needs one set of shaders
 
@@ -31,7 +30,7 @@ class Numbers:
         return max(smallest, power_of_two(value)) if name in self.varying else value
 
 
-class Spec(ABC, Generic[Config]):
+class Spec[Config: tuple](ABC):  # Config is a NamedTuple
     """Subclass it as a frozen dataclass of the operands. Only `sizes` and `define` run while tracing."""
 
     can_widen_range = False  # whether its template ends by calling `widen_range`, where it is asked to
@@ -72,7 +71,7 @@ class Spec(ABC, Generic[Config]):
     def define(self, shader: Shader) -> Context:
         """Bind the operands. Returns what the templates see in every configuration."""
 
-    def beside(self, other: "Spec") -> "Spec | None":
+    def beside(self, other: Spec) -> Spec | None:
         """A spec that computes both, if there is one. The other's result is `second_value` in its template."""
         return None
 

@@ -1,7 +1,5 @@
 """Lazy tensors: a value is an expression until a kernel needs it in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 

@@ -16,7 +16,7 @@ from .rewriter import INTEGER_OPERANDS, Rewriter, is_several
 
 GUARD = "qdq_ep.guard"  # in the name of each guard, and so in onnxruntime's message when one fails
 
-Use = tuple[ir.Node, int]  # an input of a node
+type Use = tuple[ir.Node, int]  # an input of a node
 
 _ELEMENTWISE = {"QLinearAdd": (0, 3), "QLinearMul": (0, 3), "QLinearSoftmax": (0,)}
 _PRODUCTS = {op_type: operands for op_type, operands in INTEGER_OPERANDS.items() if "Conv" not in op_type}

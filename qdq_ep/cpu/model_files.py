@@ -38,7 +38,7 @@ class Large(NamedTuple):
         return map(shift, pieces) if self.is_shifted else pieces
 
 
-Entry = tuple[onnx.TensorProto, Large]
+type Entry = tuple[onnx.TensorProto, Large]
 
 
 def _in_files(entries: list[Entry]) -> list[list[Entry]]:

@@ -100,7 +100,7 @@ class Decoder:
     takes_room: bool  # whether its cache and its mask may be longer than the context
 
     @classmethod
-    def of(cls, graph: Graph) -> "Decoder":
+    def of(cls, graph: Graph) -> Decoder:
         """Raises ModelError, with the cause, for any other model."""
         inputs, logits = {value.name: value for value in graph.inputs}, [y for y in graph.outputs if y.name == LOGITS]
         try:

@@ -44,7 +44,7 @@ class Folder(NamedTuple):
     longest: int | None  # context
 
     @classmethod
-    def of(cls, folder_or_file: str | os.PathLike) -> "Folder":
+    def of(cls, folder_or_file: str | os.PathLike) -> Folder:
         given = Path(folder_or_file)
         root = given if given.is_dir() else given.parent
         if root.absolute().name == "onnx" and not any(root.glob("*config.json")):

@@ -23,7 +23,7 @@ _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _FEATURE_NAMES = {TIMESTAMPS: "timestamps", HOST_MEMORY: "host memory"}
 _lock = threading.Lock()
 _process: int | None = None
-_devices: dict[tuple["Adapter", bool, bool], Device] = {}
+_devices: dict[tuple[Adapter, bool, bool], Device] = {}
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def _broken_by_functions(device: Device) -> frozenset[Assumption]:
 def _matrix_question(device: Device, shape: MatrixShape) -> tuple[Piece, np.ndarray]:
     """With its answer. Small integers keep float sums exact in any order."""
     rows, columns = probes.MATRIX_SIDE * shape.rows, probes.MATRIX_SIDE * shape.columns
-    lines = np.random.default_rng(0).integers(-128, 128, (rows + columns, shape.depth), np.int8)
+    lines: np.ndarray = np.random.default_rng(0).integers(-128, 128, (rows + columns, shape.depth), np.int8)
     lines[[0, rows]], lines[[1, rows + 1]] = -128, 127
     if not shape.is_integer:
         lines = lines.astype(np.float16)

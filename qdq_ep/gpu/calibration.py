@@ -141,8 +141,9 @@ class Calibration:
         codes = np.arange(1 << 16, dtype=np.uint16)
         with np.errstate(all="ignore"):
             values = codes.view(np.float16).astype(np.float32)
-            ties = np.where(np.isfinite(values), values.view(np.uint32) + (1 << 12), 0).astype(np.uint32)
-            ties = np.where(codes & 0x7C00, ties, (values + np.copysign(np.float32(2**-25), values)).view(np.uint32))
+            normal_ties = np.where(np.isfinite(values), values.view(np.uint32) + (1 << 12), 0).astype(np.uint32)
+            subnormal_ties = (values + np.copysign(np.float32(2**-25), values)).view(np.uint32)
+            ties = np.where(codes & 0x7C00, normal_ties, subnormal_ties)
             quads = np.stack([codes, ties - 1, ties, ties + 1], axis=1).astype(np.uint32)
             expected = np.column_stack([values, quads[:, 1:].view(np.float32).astype(np.float16)]).astype(np.float32)
         found = probes.ask(self._device, "half", quads, codes.size)

@@ -28,12 +28,12 @@ class Extents(NamedTuple):
     output_bytes: list[int]
 
     @classmethod
-    def of(cls, plan: Plan, input_bytes: Iterable[int], copied: Iterable[str]) -> "Extents":
+    def of(cls, plan: Plan, input_bytes: Iterable[int], copied: Iterable[str]) -> Extents:
         outputs = ((plan.program.outputs[name].dtype, plan.output_shapes[name]) for name in copied)
         output_bytes = [padded(int(layout.nbytes(dtype, prod(shape)))) for dtype, shape in outputs]
         return cls(plan.workgroups, list(map(padded, input_bytes)), output_bytes)
 
-    def widened(self, needed: "Extents") -> "Extents":
+    def widened(self, needed: Extents) -> Extents:
         """Extents that serve both, unless they would waste too much on `needed`. What has grown may grow on."""
         workgroups = [
             own if own >= other else other + other // 4 for own, other in zip(self.workgroups, needed.workgroups)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import wgpu
@@ -21,8 +21,6 @@ from ..errors import AdapterError, GpuFault
 from . import host_threads
 from .checking import with_checks
 from .implementations import HOST_MEMORY, Faults, Wgpu
-
-T = TypeVar("T")
 
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
@@ -143,7 +141,7 @@ class Device:
         self.queue.submit([])
         self.queue.on_submitted_work_done_sync()
 
-    def start(self, work: Callable[[], T]) -> Callable[[], T]:
+    def start[T](self, work: Callable[[], T]) -> Callable[[], T]:
         """Begins `work`, and gives a function that waits for its result."""
         if self.is_threaded:
             return self._workers.submit(work).result

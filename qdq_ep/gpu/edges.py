@@ -27,7 +27,7 @@ class Rebound(NamedTuple):
 
 
 # The outputs that stay on the GPU, each with the array to write it into, if the caller has one.
-Kept = Mapping[str, GpuArray | Rebound | None]
+type Kept = Mapping[str, GpuArray | Rebound | None]
 
 
 class Edges:

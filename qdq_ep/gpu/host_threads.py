@@ -70,7 +70,7 @@ class PendingCodes:
 
     nbytes = size
 
-    def __getitem__(self, rows: slice) -> "PendingCodes":
+    def __getitem__(self, rows: slice) -> PendingCodes:
         return replace(self, values=self.values[rows])
 
     def write_into(self, memory: np.ndarray) -> None:

@@ -6,7 +6,6 @@ import mmap
 import os
 import tempfile
 import threading
-import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from types import TracebackType
@@ -88,8 +87,6 @@ class Faults:
             waiting = failure
         error = raised or waiting
         if isinstance(error, self._implementation.errors) and not isinstance(error, QdqError):  # some are RuntimeErrors
-            # wgpudawn leaves a cycle around a memoryview in its frames, on which CPython 3.11's collector crashes.
-            traceback.clear_frames(error.__traceback__)
             raise GpuFault(one_line(waiting or error)) from error
 
 
@@ -204,5 +201,5 @@ def dawn() -> Dawn | None:
     """None where the extra is not installed, or its library does not load on this system."""
     try:
         return Dawn()
-    except (ImportError, OSError):
+    except ImportError, OSError:
         return None

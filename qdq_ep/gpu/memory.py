@@ -14,7 +14,7 @@ from .loans import Loans
 from .outlets import Outlet, outlet
 from .resident import Recycler, Storage
 
-Placed = Mapping[Buffer, Storage]  # buffers that lie in the caller's arrays for a run
+type Placed = Mapping[Buffer, Storage]  # buffers that lie in the caller's arrays for a run
 
 _GROWTH = 1.25  # a buffer that must grow takes some room for the next, slightly larger, shape
 

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from math import prod
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import wgpu
@@ -17,8 +17,6 @@ from ..compiler.buffers import BY_POSITION
 from ..errors import AdapterError, GpuFault
 from .device import Device, check_process, padded
 from .interrupts import deferred_interrupts
-
-T = TypeVar("T")
 
 _RECYCLED = 3  # buffers for each output
 _HEADROOM = 64 << 10  # bytes; with less, a cache that grows by a row in each run would soon need new memory again
@@ -42,7 +40,7 @@ class Storage:
         self.buffer, self.serial = device.buffer(nbytes), next(self._serials)
         self._prefixes: list[weakref.ref[GpuArray]] = []  # the caches that lie in it, shortest first
 
-    def lend(self, past: "GpuArray | None", longer: "GpuArray") -> bool:
+    def lend(self, past: GpuArray | None, longer: GpuArray) -> bool:
         """What follows `past` in it, unless some array still shows that."""
         with self._lending:
             alive = [array for held in self._prefixes if (array := held())]
@@ -65,7 +63,7 @@ class GpuArray:
         self.on_host: np.ndarray | None = None  # a copy of a tiny one, which may be a flag or a size
 
     @classmethod
-    def from_numpy(cls, device: Device, array: np.ndarray) -> "GpuArray":
+    def from_numpy(cls, device: Device, array: np.ndarray) -> GpuArray:
         data = dtypes.to_storage(array)
         with device.in_use():
             result = cls(device, dtypes.of(array.dtype), array.shape, Storage(device, data.size))
@@ -75,8 +73,8 @@ class GpuArray:
 
     @classmethod
     def grown(
-        cls, device: Device, dtype: DataType, shape: tuple[int, ...], past: "GpuArray | None", may_lend: bool
-    ) -> "GpuArray":
+        cls, device: Device, dtype: DataType, shape: tuple[int, ...], past: GpuArray | None, may_lend: bool
+    ) -> GpuArray:
         """A cache that starts with its past, and whose further positions are yet to be written."""
         nbytes = prod(shape) * dtypes.storage_bits(dtype) // 8
         if past and may_lend and nbytes <= past.storage.buffer.size:
@@ -95,7 +93,7 @@ class GpuArray:
     def size(self) -> int:
         return prod(self.shape)
 
-    def shared(self) -> "GpuArray":
+    def shared(self) -> GpuArray:
         """For one more holder."""
         self.is_shared = True
         return self
@@ -113,7 +111,7 @@ class GpuArray:
             raise AdapterError(f"a value that lay on the GPU cannot be read back: {fault}") from fault
         values = dtypes.from_storage(data, self.element_type, self.size)
         order = BY_POSITION if self.by_position else range(len(self.shape))
-        values = values.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+        values = values.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
         return np.array(values, dtype or self.dtype, order="C")
 
 
@@ -138,7 +136,7 @@ class Recycler:
         return result
 
 
-class WhileAlive(Generic[T]):
+class WhileAlive[T]:
     """A cache of things that name the memory of arrays, and so must not outlive it."""
 
     def __init__(self, most: int) -> None:

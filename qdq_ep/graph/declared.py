@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-Sizes = list[int | str | None]
+type Sizes = list[int | str | None]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Declared(NamedTuple):
     edges: Mapping[str, bytes]  # the serialized type of each input and output; a proto would keep the file in memory
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Declared":
+    def of(cls, model: onnx.ModelProto) -> Declared:
         graph = model.graph
         version = model.model_version if model.HasField("model_version") else 2**63 - 1
         properties = {entry.key: entry.value for entry in model.metadata_props}

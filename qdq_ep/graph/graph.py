@@ -17,7 +17,7 @@ from .types import DOMAINS, infer_types
 from .weights import LARGE, Weight
 
 # Runs nodes literally on the CPU: (nodes, values of their inputs, values wanted) -> their arrays.
-Evaluate = Callable[[Sequence[ir.Node], Mapping[ir.Value, Any], Sequence[ir.Value]], list[Any]]
+type Evaluate = Callable[[Sequence[ir.Node], Mapping[ir.Value, Any], Sequence[ir.Value]], list[Any]]
 
 _FOLDED_BYTES = 32 << 20  # of results that are kept; beyond this, they would be a second copy of the weights
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")

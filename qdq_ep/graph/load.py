@@ -39,7 +39,7 @@ class Loaded(NamedTuple):
     files: list[Path]  # all that it was read from
     options: onnxruntime.SessionOptions | None = None  # the caller's, which may bring ops of their own
 
-    def copy(self) -> "Loaded":
+    def copy(self) -> Loaded:
         """A graph edits its model. The copies share their tensors."""
         return self._replace(model=self.model.clone())
 

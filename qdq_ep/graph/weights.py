@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -20,8 +20,6 @@ import onnx_ir as ir
 from .. import dtypes
 from ..errors import ModelError
 
-T = TypeVar("T")
-
 LARGE = 64 << 10  # bytes; a smaller tensor is simply kept as an array
 
 _PIECE = 1 << 20  # bytes; a copy through so much stays in the cache
@@ -29,7 +27,7 @@ _MOST_THREADS = 8
 _SHIFT = np.uint8(128)
 
 
-def side_by_side(work: Callable[[T], object], items: Iterable[T]) -> None:
+def side_by_side[T](work: Callable[[T], object], items: Iterable[T]) -> None:
     """Reading, writing and checksums all release the interpreter's lock."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         list(threads.map(work, items))

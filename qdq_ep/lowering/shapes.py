@@ -84,7 +84,7 @@ def evaluate(node: ir.Node, inputs: Sequence[np.ndarray | None], attributes: dic
         return None
     try:
         result = _ON_SYMBOLS[node.op_type](*inputs, **attributes)
-    except (ValueError, IndexError, ZeroDivisionError):
+    except ValueError, IndexError, ZeroDivisionError:
         return None  # the oracle names the fault
     return None if result is None else _as_array(result, dtype)
 

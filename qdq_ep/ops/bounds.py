@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     on_magnitudes: Callable[..., np.ndarray]
 
 
-Bound = Callable[[Sample], tuple[float, np.ndarray]]
+type Bound = Callable[[Sample], tuple[float, np.ndarray]]
 
 
 def rounded(sample: Sample) -> tuple[float, np.ndarray]:

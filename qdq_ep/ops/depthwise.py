@@ -102,7 +102,7 @@ class Separable(Gemm):
     is_integer, suits_matrix_units, fewest_rows = True, False, 64
 
     @classmethod
-    def of(cls, b: Builder, codes: Tensor, weights: Weights) -> "Separable | None":
+    def of(cls, b: Builder, codes: Tensor, weights: Weights) -> Separable | None:
         """None unless `codes` come from a depthwise convolution that is not yet stored, and may be small enough."""
         anchor = next((part for part in walk(codes) if isinstance(part, Anchor)), None)
         if anchor is None or not isinstance(inner := anchor.specs[0][0], Depthwise) or inner.weights.taps > 9:

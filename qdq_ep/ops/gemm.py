@@ -36,7 +36,7 @@ class Operand(NamedTuple):
     zero: Tensor | None
 
     @classmethod
-    def of(cls, x: Tensor) -> "Operand | None":
+    def of(cls, x: Tensor) -> Operand | None:
         return cls(x.codes, x.scale, x.zero) if isinstance(x, Dequantized) and x.codes.shape == x.shape else None
 
     @property

@@ -217,7 +217,8 @@ def _projected_bound(sample: bounds.Sample, projected: np.ndarray, past: np.ndar
 
 
 def _packed_bound(sample: bounds.Sample) -> tuple[float, np.ndarray]:
-    weights, bias, _, past = [*sample.others, None, None, None][:4]
+    weights, *optional = sample.others
+    bias, _, past = [*optional, None, None, None][:3]
     return _projected_bound(sample, sample.x @ weights + (0 if bias is None else bias), past)
 
 

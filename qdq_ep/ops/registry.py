@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 
@@ -25,10 +25,9 @@ CONTRIB = ("com.microsoft",)
 IMPLIED = frozenset({"result_count", "result_type", "follow"})  # keywords that the tracer supplies
 
 # Lowers some steps, with other tensors in place of some values, and gives the result of the last, not yet rounded.
-Follow = Callable[[Sequence[Step], Mapping[ir.Value | None, Tensor]], Tensor]
-Check = Callable[[Graph, ir.Node], None]
-Continues = Callable[[ir.Node], Mapping[int, int]]
-F = TypeVar("F", bound=Callable[..., Any])
+type Follow = Callable[[Sequence[Step], Mapping[ir.Value | None, Tensor]], Tensor]
+type Check = Callable[[Graph, ir.Node], None]
+type Continues = Callable[[ir.Node], Mapping[int, int]]
 
 
 class Work(Flag):
@@ -91,7 +90,7 @@ class Op:
 OPS: dict[tuple[str, str], Op] = {}
 
 
-def op(
+def op[F: Callable[..., Any]](
     *names: str, domains: Collection[str] = ONNX, since: int = 7, attributes_of: Sequence[Callable[..., Any]] = (),
     further_keywords: Collection[str] = (), **record: Any,
 ) -> Callable[[F], F]:  # fmt: skip

@@ -25,7 +25,7 @@ class Turns(NamedTuple):
     end: int
 
     @classmethod
-    def of(cls, b: Builder, cos: Tensor, sin: Tensor, width: Size, interleaved: int) -> "Turns":
+    def of(cls, b: Builder, cos: Tensor, sin: Tensor, width: Size, interleaved: int) -> Turns:
         """From tables that have an entry for each pair along their last axis."""
         axis, pairs, shape = cos.rank - 1, int(cos.shape[-1]), (*cos.shape[:-1], width)
 

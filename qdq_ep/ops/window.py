@@ -24,7 +24,7 @@ class Phasing(NamedTuple):
     length: int  # the most taps of a phase
 
     @classmethod
-    def of(cls, kernel: int, stride: int, dilation: int) -> "Phasing":
+    def of(cls, kernel: int, stride: int, dilation: int) -> Phasing:
         divisor = gcd(stride, dilation)
         period = stride // divisor
         return cls(divisor, period, pow(dilation // divisor, -1, period), -(-kernel // period))

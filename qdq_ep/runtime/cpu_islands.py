@@ -57,7 +57,7 @@ def _identity(graph: Graph, island: Island) -> Hashable:
 class CpuIslands:
     """Each pool is a thread for every core, so a small island has none, until its runs show it to be heavy."""
 
-    def __init__(self, graph: Graph, settings: Settings, splits_units: bool, others: "CpuIslands | None") -> None:
+    def __init__(self, graph: Graph, settings: Settings, splits_units: bool, others: CpuIslands | None) -> None:
         """`others` are those of the model before its branches were chosen."""
         self._graph, self._settings, self._splits_units = graph, settings, splits_units
         self._lock = threading.Lock()

@@ -64,7 +64,7 @@ class Request:
 
 
 class Engine:
-    def __init__(self, graph: Graph, settings: Settings, with_ifs: "Engine | None" = None) -> None:
+    def __init__(self, graph: Graph, settings: Settings, with_ifs: Engine | None = None) -> None:
         """`with_ifs` runs the model as it was before branches were chosen. It holds on the CPU what they can share."""
         self.graph, self.settings, self._with_ifs = graph, settings, with_ifs
         self.oracle = Oracle(graph)

@@ -41,7 +41,7 @@ class Run(NamedTuple):
     def dispatches(self) -> tuple[Dispatch, ...]:
         return self.pieces[0].plan.dispatches
 
-    def without_inputs(self) -> "Run":
+    def without_inputs(self) -> Run:
         """Enough for a report, which must not keep the caller's arrays alive."""
         return Run(self.traced, [Piece(piece.plan, {}) for piece in self.pieces])
 

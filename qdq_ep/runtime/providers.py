@@ -10,8 +10,8 @@ from ..errors import InputError, warn
 PROVIDER = "WgpuExecutionProvider"
 CPU = "CPUExecutionProvider"
 
-Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
-ProviderOptions = Sequence[Mapping[str, Any]]
+type Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+type ProviderOptions = Sequence[Mapping[str, Any]]
 
 _OWN_OPTIONS = ("placement", "adapter")
 

@@ -1,14 +1,11 @@
 """Which of some things were used last, so that the others can free their activations."""
 
 import threading
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 _WARM = 3
 
 
-class Recent(Generic[T]):
+class Recent[T]:
     def __init__(self) -> None:
         self.items: list[T] = []
         self._lock = threading.Lock()

@@ -38,7 +38,7 @@ class Repeat:
         names: Sequence[str] | None,
         feed: Mapping[str, Any],
         kept: Kept = NONE_KEPT,
-    ) -> "Repeat | None":
+    ) -> Repeat | None:
         """`latest` may be another thread's run, so only its islands are taken from it."""
         *others, (island, served, _) = latest.steps
         if not served or served.traced.premises.reads_values or len(served.pieces) > 1:
@@ -68,6 +68,6 @@ class Repeat:
         try:
             with deferred_interrupts(), self.island.lock:
                 results = self.island.runner.run([Piece(self.plan, inputs)], self.kept)
-        except (Declined, GpuFault):
+        except Declined, GpuFault:
             return None
         return [results[name] for name in self.outputs]

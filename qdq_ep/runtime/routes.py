@@ -40,7 +40,7 @@ class Family(NamedTuple):
     kept: tuple[str, ...]
 
     @classmethod
-    def of(cls, inputs: Collection[Any], kept: Iterable[str]) -> "Family":
+    def of(cls, inputs: Collection[Any], kept: Iterable[str]) -> Family:
         sizes = [size_class(getattr(x, "shape", ())) for x in inputs]
         return cls(tuple(sizes), tuple([type(x) is GpuArray for x in inputs]), tuple(kept))
 
@@ -48,7 +48,7 @@ class Family(NamedTuple):
     def _most_elements(self) -> int:
         return sum(1 << (sum(bits) - len(bits)) for bits in self.sizes if all(bits))
 
-    def outgrows(self, other: "Family") -> bool:
+    def outgrows(self, other: Family) -> bool:
         is_larger = self._most_elements > _RETRY_GROWTH * other._most_elements
         return is_larger or sum(self.resident) + len(self.kept) > sum(other.resident) + len(other.kept)
 

@@ -14,10 +14,10 @@ from ..session import InferenceSession
 
 LONE_QDQ = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
-Feed = Mapping[str, Any]
-Subject = ModelSource | InferenceSession
+type Feed = Mapping[str, Any]
+type Subject = ModelSource | InferenceSession
 # Wraps the items of a long job, given with its description: `tqdm.tqdm` and `rich.progress.track` both fit.
-Track = Callable[[Sequence[Any], str], Iterable[Any]]
+type Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
 def quietly(items: Sequence[Any], description: str) -> Iterable[Any]:

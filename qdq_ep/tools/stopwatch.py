@@ -19,7 +19,7 @@ class Spread:
     p90: float
 
     @classmethod
-    def of(cls, samples: ArrayLike) -> "Spread":
+    def of(cls, samples: ArrayLike) -> Spread:
         return cls(*np.percentile(np.asarray(samples), [50, 10, 90]).tolist())
 
 

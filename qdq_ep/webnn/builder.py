@@ -16,7 +16,7 @@ from ..session import InferenceSession
 from . import spelling
 from .operand import DATA_TYPES, MLOperand, constant, node, to_model
 
-Options = Mapping[str, Any]
+type Options = Mapping[str, Any]
 
 _FLOATS = ("float32", "float16")
 _CODES = ("int4", "uint4", "int8", "uint8", "int32", "uint32")

@@ -33,7 +33,7 @@ class MLOperand:
     name: str | None = field(default=None, repr=False)
     data: np.ndarray | None = field(default=None, repr=False)
     op_type: str | None = field(default=None, repr=False)
-    inputs: tuple["MLOperand", ...] = field(default=(), repr=False)
+    inputs: tuple[MLOperand, ...] = field(default=(), repr=False)
     attributes: Mapping[str, Any] = field(default_factory=dict, repr=False)
     serial: int = field(default_factory=_serials.__next__, repr=False)  # greater than that of any of its inputs
 

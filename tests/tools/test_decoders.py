@@ -32,6 +32,16 @@ def test_generate_streams_the_answer_and_its_speed(command, tmp_path, options, p
     assert outcome.err.startswith("6 tokens") and outcome.err.endswith("tokens a second\n")
 
 
+def test_a_tokenizers_own_padding_and_truncation_leave_the_prompt_whole(command, tmp_path):
+    arguments = "generate", with_tokenizer(tmp_path), "w5 w7 w3", "--max-new-tokens", 4
+    plain, file = command(*arguments), tmp_path / "tokenizer.json"
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 16}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "w0"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"truncation": truncation, "padding": padding}))
+    outcome = command(*arguments)
+    assert outcome.out == plain.out and "with a prompt of 5" in outcome.err
+
+
 def test_a_models_words_cannot_steer_the_terminal(command, tmp_path):
     outcome = command("generate", with_tokenizer(tmp_path, [f"\x1b[2J\x9b{word}" for word in WORDS]), "hello")
     assert "\\x1b[2J\\x9b" in outcome.out and not {"\x1b", "\x9b"} & set(outcome.out)

@@ -43,7 +43,7 @@ class Map(Spec[MapConfig]):
     template = "lib/map.wgsl.jinja"
 
     @classmethod
-    def of(cls, shader: Shader, root: Tensor, destination: View, space: Space) -> "Map":
+    def of(cls, shader: Shader, root: Tensor, destination: View, space: Space) -> Map:
         shader.result(root, destination, space)
         quads_per_word = max(1, 8 // dtypes.storage_bits(destination.dtype))
         if not (call := _leading_call(root)):

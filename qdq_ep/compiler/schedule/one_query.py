@@ -58,7 +58,7 @@ class OneQuery(Spec[Slots]):
     def operations(self) -> Size:
         return 0 if self.phase == Phase.MERGE else self.attention.operations
 
-    def ways(self) -> list[tuple["OneQuery", Condition]]:
+    def ways(self) -> list[tuple[OneQuery, Condition]]:
         """All keys at once; or else their parts, and then the merge."""
         sizes, (few, many) = self.sizes, fork(self.sizes["keys"], _MOST_WHOLE // self._width)
         partials = Temporary(sizes["heads"] * sizes["parts"] * 16 * (ceil_div(self.attention.widths[1], QUAD) + 1))

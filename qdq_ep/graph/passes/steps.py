@@ -22,7 +22,7 @@ class Step:
     captures: tuple[ir.Value, ...] = ()  # what only the parts of a compound step read
 
     @classmethod
-    def of(cls, node: ir.Node) -> "Step":
+    def of(cls, node: ir.Node) -> Step:
         return cls((node.domain, node.op_type), tuple(node.inputs), tuple(node.outputs), attributes(node), (node,))
 
     @property

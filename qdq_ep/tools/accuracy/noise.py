@@ -24,7 +24,7 @@ class Noise:
     signal: float = 0
     noise: float = 0
 
-    def add(self, reference: np.ndarray, other: np.ndarray) -> "Noise":
+    def add(self, reference: np.ndarray, other: np.ndarray) -> Noise:
         with np.errstate(all="ignore"):
             for start in range(0, reference.size, _CHUNK):
                 left, right = (

@@ -13,7 +13,7 @@ from ...cpu.reference import spread
 from ...graph.graph import Graph, attributes, input_at, is_op
 from ...ops.registry import record_of
 
-Values = Mapping[ir.Value, Any]
+type Values = Mapping[ir.Value, Any]
 
 CODES_SUFFIX = "_quantized"  # onnxruntime's quantizers add it to the float tensor's name
 

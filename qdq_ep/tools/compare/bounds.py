@@ -17,7 +17,7 @@ from ...ops.bounds import Sample, rounded, summed_unseen
 from ...ops.registry import OPS, Work, keeps_codes
 from .units import unit_model
 
-Values = Mapping[ir.Value, np.ndarray]
+type Values = Mapping[ir.Value, np.ndarray]
 
 _TIE_WINDOW = 1 / 64  # steps
 

@@ -34,7 +34,7 @@ STAGED = "equal to its stages"
 
 _OPERATOR_TIES = 0.01  # the share of a QLinearConv's or QLinearMatMul's results that may be a step off
 
-Progress = Callable[[list[Any]], Iterable[Any]]
+type Progress = Callable[[list[Any]], Iterable[Any]]
 
 
 @dataclass(frozen=True)

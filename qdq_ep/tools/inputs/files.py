@@ -19,9 +19,9 @@ from ...errors import InputError, one_line, warn
 from ...graph.graph import Graph
 from ...runtime.feeds import check_feed
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 # One feed, several, or a path that `FeedFiles` reads.
-Feeds = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike
+type Feeds = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike
 
 _NPY, _ZIP, _PICKLE = b"\x93NUMPY", b"PK", b"\x80"
 _SUFFIXES = (".npz", ".npy", ".pb")

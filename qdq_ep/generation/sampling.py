@@ -7,12 +7,16 @@ import numpy as np
 
 from ..errors import InputError, ModelError
 
+_NEGATIVE_INFINITY = np.float16(-inf).view(np.uint16)
+
 
 def _largest(logits: np.ndarray) -> int:
     """numpy compares float16 slowly. As integers, their bits are in order too, or in reverse if all are negative."""
     if logits.dtype != np.float16:
         return int(logits.argmax())
-    bits = logits.view(np.int16)
+    bits, unsigned = logits.view(np.int16), logits.view(np.uint16)
+    if unsigned[lowest := unsigned.argmax()] > _NEGATIVE_INFINITY:  # a NaN counts as the largest, whatever its sign
+        return int(lowest)
     return int(best if bits[best := bits.argmax()] >= 0 else bits.argmin())
 
 

@@ -133,6 +133,16 @@ def test_draws_have_the_right_shares(settings, shares):
     np.testing.assert_allclose(drawn, shares, atol=0.03)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_token_is_chosen_beside_a_nan_of_either_sign(dtype, temperature):
+    choose = Sampler(temperature, None, None, 0)
+    for logits in [1, np.nan, 2], [1, -np.nan, 2], [-1, -np.nan, -2], [1, np.inf, 2], [-np.inf] * 3:
+        with pytest.raises(qdq_ep.ModelError, match="largest logit"):
+            choose(np.array(logits, dtype))
+    assert [choose(np.array([-np.inf, finite, -np.inf], dtype)) for finite in (-3, -0.0, 3)] == [1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

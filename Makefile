@@ -21,7 +21,9 @@ setup: .venv/installed
 	@$(HAS_ADAPTER) || { command -v apt-get >/dev/null && $(APT) update && $(APT) install -y $(DRIVER) && $(HAS_ADAPTER); } || { \
 	  echo "No WebGPU adapter. Install your GPU's Vulkan driver, or Mesa's software one (Debian: $(DRIVER))." >&2; exit 1; }
 
-.venv/installed: pyproject.toml .python-version
+.venv/pyvenv.cfg: .python-version
 	$(PYTHON) -m venv --clear .venv
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,dawn]'
 	touch $@

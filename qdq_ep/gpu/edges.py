@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -32,8 +32,9 @@ type Kept = Mapping[str, GpuArray | Rebound | None]
 
 class Edges:
     def __init__(self, device: Device, memory: Memory, plan: Plan, inputs: Mapping[str, Any], kept: Kept) -> None:
-        self._device, self._memory, self._program, self._inputs = device, memory, plan.program, inputs
-        self.uploads: dict[Buffer, np.ndarray | PendingCodes] = {}  # each has a byte for each element
+        self._device, self._memory, self._plan, self._program = device, memory, plan, plan.program
+        self._inputs = inputs
+        self._uploaded: dict[Buffer, str] = {}  # the names of such inputs
         self.placed: dict[Buffer, Storage] = {}
         self.kept: dict[str, GpuArray] = {}
         self.updated: list[int] = []  # the serials of the caches that it updates in place
@@ -47,13 +48,25 @@ class Edges:
             if isinstance(value, GpuArray) and value.device is device:
                 self.placed[source] = value.storage
             else:
-                self.uploads[source] = value if type(value) is PendingCodes else dtypes.to_storage(np.asarray(value))
-        if plan.program.tables:
-            self.uploads.update(memory.tables(plan))
-        self.upload_bytes = sum([data.size for data in self.uploads.values()])
+                self._uploaded[source] = name
         for name in plan.program.outputs if kept else ():
             if name in kept and name not in self.kept:
                 self._keep(plan, name, target if isinstance(target := kept[name], GpuArray) else None)
+        self.refill(inputs)
+
+    def refill(self, inputs: Mapping[str, Any]) -> Self:
+        """For another run on the same arrays of the GPU, all updated where they lie. The host's may be new."""
+        self._inputs = inputs
+        self.uploads: dict[Buffer, np.ndarray | PendingCodes] = {  # each has a byte for each element
+            source: x if type(x := inputs[name]) is PendingCodes else dtypes.to_storage(np.asarray(x))
+            for source, name in self._uploaded.items()
+        }
+        if self._program.tables:
+            self.uploads.update(self._memory.tables(self._plan))
+        self.upload_bytes = sum([data.size for data in self.uploads.values()])
+        for array in self.kept.values():
+            array.on_host = None
+        return self
 
     @functools.cached_property
     def _readers(self) -> Counter[Storage]:
@@ -70,7 +83,7 @@ class Edges:
             array = GpuArray.from_numpy(self._device, np.asarray(array))
         if not by_position:
             self.updated.append(array.storage.serial)
-        array.on_host, self.kept[name], self.placed[buffer] = None, array, array.storage
+        self.kept[name], self.placed[buffer] = array, array.storage
 
     def _keep(self, plan: Plan, name: str, array: GpuArray | None) -> None:
         buffer, dtype, *_ = plan.program.outputs[name]
@@ -78,7 +91,7 @@ class Edges:
         is_alike = array and (array.device, array.element_type, array.shape) == (self._device, dtype, shape)
         if not array or not is_alike or array.storage.buffer.size < nbytes:
             array = self._memory.recyclers[name].array(dtype, shape, nbytes)
-        array.on_host, self.kept[name] = None, array
+        self.kept[name] = array
         if isinstance(buffer, Temporary):  # else no kernel writes it, and it is copied
             self.placed.setdefault(buffer, array.storage)
 

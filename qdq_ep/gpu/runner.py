@@ -228,12 +228,13 @@ class Runner:
         self._awaited = None
         return ready
 
-    def _run(self, pieces: Sequence[Piece], kept: Kept) -> dict[str, Any]:
+    def _run(self, pieces: Sequence[Piece], kept: Kept, earlier: Edges | None) -> dict[str, Any]:
         device, plans, submitted, may_repeat = self.device, [piece.plan for piece in pieces], [], False
         if device.has_host_memory and self.memory.loans.predate_a_fork:
             self._drop_memory()
         for index, piece in enumerate(pieces):
-            edges, ready = Edges(device, self.memory, *piece, kept if len(pieces) == 1 else NONE_KEPT), None
+            own, ready = kept if len(pieces) == 1 else NONE_KEPT, None
+            edges = earlier.refill(piece.inputs) if earlier else Edges(device, self.memory, *piece, own)
             if self._finishes_slowly:
                 may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
                 ready = self._next_run.take(piece.plan if may_repeat else None, edges.updated)
@@ -255,13 +256,16 @@ class Runner:
                 self._next_run.keep(ready, self.memory.find(plan.program, STATUS, {}) if edges.updated else None)
         return readback.results() | edges.kept
 
-    def run(self, pieces: Sequence[Piece], kept: Kept = NONE_KEPT) -> dict[str, Any]:
-        """Outputs of several pieces are joined along their first axis, so only those of a single one can be kept."""
+    def run(self, pieces: Sequence[Piece], kept: Kept = NONE_KEPT, earlier: Edges | None = None) -> dict[str, Any]:
+        """Outputs of several pieces are joined along their first axis, so only those of a single one can be kept.
+
+        With the edges of an `earlier` run that still hold, a decoder's step need not look at each of its caches.
+        """
         if self.device.loss:
             raise GpuFault(self.device.loss)
         try:
             with self.device.exclusive, Faults(self.device.implementation):
-                return self._run(pieces, kept)
+                return self._run(pieces, kept, earlier)
         except Declined:
             raise
         except BaseException:

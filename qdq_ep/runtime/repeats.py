@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..compiler.program import Plan
 from ..errors import Declined, GpuFault
-from ..gpu.edges import Kept
+from ..gpu.edges import Edges, Kept
 from ..gpu.interrupts import deferred_interrupts
 from ..gpu.runner import NONE_KEPT, Piece
 from .engine import Engine, Latest, quantizes_an_input
@@ -29,6 +29,7 @@ class Repeat:
     quantized: dict[str, ir.Value]  # the inputs that cross as codes, by the names of those
     outputs: list[str]
     kept: Kept
+    edges: Edges | None  # if it keeps anything, which it then updates in place
 
     @classmethod
     def of(
@@ -57,7 +58,9 @@ class Repeat:
         outputs = [str(value.name) for value in engine.outputs(names)]
         if len(pieces) > 1 or traced.premises.reads_values or not traced.program.outputs.keys() >= set(outputs):
             return None
-        return cls(engine, latest, on_gpu, pieces[0].plan, quantized, outputs, kept)
+        with on_gpu.lock:
+            edges = Edges(on_gpu.device, on_gpu.runner.memory, *pieces[0], kept) if kept else None
+        return cls(engine, latest, on_gpu, pieces[0].plan, quantized, outputs, kept, edges)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any] | None:
         """None leaves the call to the engine: it has run since, or it must deal with what goes wrong."""
@@ -67,7 +70,7 @@ class Repeat:
         inputs = _with_codes(self.engine, self.quantized, feed) if self.quantized else feed
         try:
             with deferred_interrupts(), self.island.lock:
-                results = self.island.runner.run([Piece(self.plan, inputs)], self.kept)
+                results = self.island.runner.run([Piece(self.plan, inputs)], self.kept, self.edges)
         except Declined, GpuFault:
             return None
         return [results[name] for name in self.outputs]

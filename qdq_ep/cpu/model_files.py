@@ -87,7 +87,7 @@ def _with_entries(model: onnx.ModelProto, weights: Mapping[str, Large]) -> tuple
 
 def _save(model: onnx.ModelProto, weights: Mapping[str, Large], folder: Path) -> str:
     whole, entries = _with_entries(model, weights)
-    side_by_side(lambda file: _write(folder / f"{file[0]}.data", file[1]), enumerate(_in_files(entries)))
+    side_by_side(lambda file: _write(folder / f"{file[0]}.data", file[1]), [*enumerate(_in_files(entries))])
     (path := folder / "island.onnx").write_bytes(whole.SerializeToString())
     return str(path)
 

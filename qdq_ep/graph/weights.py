@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
@@ -23,12 +24,16 @@ from ..errors import ModelError
 LARGE = 64 << 10  # bytes; a smaller tensor is simply kept as an array
 
 _PIECE = 1 << 20  # bytes; a copy through so much stays in the cache
+_SPAN = 32  # pieces that one thread takes; a language model's table may be half of its file
 _MOST_THREADS = 8
 _SHIFT = np.uint8(128)
 
 
-def side_by_side[T](work: Callable[[T], object], items: Iterable[T]) -> None:
+def side_by_side[T](work: Callable[[T], object], items: Sequence[T]) -> None:
     """Reading, writing and checksums all release the interpreter's lock."""
+    if len(items) == 1:
+        work(items[0])
+        return
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
         list(threads.map(work, items))
 
@@ -67,50 +72,56 @@ class Place(NamedTuple):
 
 
 class Bytes:
-    """Those of one tensor. Each read from a file must give the checksum that the first gave."""
+    """Those of one tensor. Each read of a piece from a file must give the checksum that the first gave."""
 
     def __init__(self, source: np.ndarray | Place, count: int) -> None:
-        self._source, self._count = source, count
-        self._checksum: int | None = None
+        self._source, self._count, self._starts = source, count, range(0, count, _PIECE)
+        self._checksums: dict[int, int] = {}  # by where a piece starts
 
     @property
     def is_in_memory(self) -> bool:
         return isinstance(self._source, np.ndarray)
 
     @property
-    def is_unread(self) -> bool:
-        return not self.is_in_memory and self._checksum is None
+    def _spans(self) -> list[range]:
+        return [self._starts[first : first + _SPAN] for first in range(0, len(self._starts), _SPAN)]
 
-    def _check(self, file: DataFile, checksum: int) -> None:
-        if self._checksum not in (None, checksum):
-            raise file.changed()
-        self._checksum = checksum
+    def _checked(self, source: Place, piece: np.ndarray, start: int) -> np.ndarray:
+        source.read_into(piece, start)
+        if self._checksums.setdefault(start, checksum := zlib.crc32(piece.data)) != checksum:
+            raise source.file.changed()
+        return piece
 
     def read(self) -> np.ndarray:
         source = self._source
         if isinstance(source, np.ndarray):
             return source
         data = np.empty(self._count, np.uint8)
-        source.read_into(data)
-        self._check(source.file, zlib.crc32(data.data))
+
+        def fill(span: range) -> None:
+            data[span.start : span.stop : mmap.PAGESIZE] = 0  # so that no page is faulted in under the file's lock
+            for start in span:
+                self._checked(source, data[start : start + _PIECE], start)
+
+        side_by_side(fill, self._spans)
         return data
 
-    def pieces(self) -> Iterator[np.ndarray]:
+    def pieces(self, span: range | None = None) -> Iterator[np.ndarray]:
         """Each is valid only until the next is asked for."""
-        source, starts = self._source, range(0, self._count, _PIECE)
-        if isinstance(source, np.ndarray):
-            yield from (source[start : start + _PIECE] for start in starts)
-            return
-        buffer, checksum = np.empty(_PIECE, np.uint8), 0
-        for start in starts:
-            source.read_into(piece := buffer[: self._count - start], start)
-            checksum = zlib.crc32(piece.data, checksum)
-            yield piece
-        self._check(source.file, checksum)
+        source, buffer = self._source, np.empty(_PIECE, np.uint8)
+        for start in span or self._starts:
+            if isinstance(source, np.ndarray):
+                yield source[start : start + _PIECE]
+            else:
+                yield self._checked(source, buffer[: self._count - start], start)
+
+    def unread_spans(self) -> list[range]:
+        return [] if self.is_in_memory else [span for span in self._spans if span[-1] not in self._checksums]
 
     def move_to(self, copy: Place) -> None:
         """Read them from this copy from now on."""
-        self._checksum, self._source = zlib.crc32(self.read().data), copy
+        self._checksums = {start: zlib.crc32(piece.data) for start, piece in zip(self._starts, self.pieces())}
+        self._source = copy
 
 
 def as_tensor(data: Bytes, dtype: ir.DataType, shape: tuple[int, ...], name: str | None) -> ir.TensorProtocol:
@@ -155,5 +166,6 @@ def return_freed_memory() -> None:
 
 def take_checksums(tensors: Iterable[ir.TensorProtocol]) -> None:
     """From now on, a change to the files of these tensors is found."""
-    unread = [tensor.data for tensor in tensors if isinstance(tensor, Weight) and tensor.data.is_unread]
-    side_by_side(lambda data: sum(map(len, data.pieces())), unread)
+    weights = (tensor.data for tensor in tensors if isinstance(tensor, Weight))
+    unread = [data.pieces(span) for data in weights for span in data.unread_spans()]
+    side_by_side(lambda pieces: sum(map(len, pieces)), unread)

@@ -18,7 +18,7 @@ from support import Net, assert_identical, assert_on_gpu, check, check_exact, f3
 from qdq_ep import InferenceSession, ModelError, RunOptions, SessionOptions
 from qdq_ep.cpu import ort, saturation
 from qdq_ep.graph import graph as graph_module
-from qdq_ep.graph import wire
+from qdq_ep.graph import weights, wire
 from qdq_ep.ort.options import DATA_FOLDER
 from qdq_ep.runtime.engine import Engine
 from qdq_ep.runtime.settings import Settings
@@ -172,6 +172,20 @@ def test_external_data_that_changes(tmp_path, placement, change, has_run):
         assert_identical(session.run(None, net.feed)[0], oracle(model, net.feed)[0])
     except ModelError as error:
         assert not has_run and "'w.bin' has changed since the model was opened" in str(error)
+
+
+@pytest.mark.parametrize("changed", [None, 0, 700_000, WIDTH * WIDTH - 1])
+def test_threads_share_the_reading_of_a_large_tensor(tmp_path, monkeypatch, changed):
+    monkeypatch.setattr(weights, "_PIECE", 10_000)
+    net, model = layers()
+    session = InferenceSession(save(model, tmp_path), placement="all")
+    if changed is None:
+        assert_identical(session.run(None, net.feed)[0], oracle(model, net.feed)[0])
+        assert_on_gpu(session)
+    else:
+        np.memmap(tmp_path / "w.bin")[changed] ^= 1
+        with pytest.raises(ModelError, match="has changed since the model was opened"):
+            session.run(None, net.feed)
 
 
 @pytest.mark.parametrize("change", CHANGES)

@@ -8,10 +8,8 @@ import onnx_ir as ir
 
 from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op
-from . import ort
 
 _LARGE_BIAS = 2**30
-_SOFTMAX_HEADROOM = 140  # steps of the result for each element of a row
 _SLIGHT = 1 / 32  # of a step of the result
 
 
@@ -72,33 +70,12 @@ def clamped_bias(graph: Graph, node: ir.Node) -> tuple[np.ndarray, np.ndarray] |
     )
 
 
-def softmax_overflows(graph: Graph, x: ir.Value | None, axis: int, scale: ir.Value | None) -> bool:
-    """In onnxruntime 1.30, QLinearSoftmax overflows to garbage on a row that is short for its result's scale."""
-    steps = graph.constant(scale)
-    shape = x.shape if x else None
-    length = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
-    shortest = length if isinstance(length, int) else 1
-    is_safe = steps is not None and bool((steps * shortest * _SOFTMAX_HEADROOM >= 1).all())
-    return not is_safe and ort.softmax_overflows()
-
-
-def _fused_softmax_overflows(graph: Graph, node: ir.Node) -> bool:
-    users = graph.users.get(node.outputs[0], []) if is_op(node, "Softmax") else []
-    if len(users) != 1 or not is_op(users[0], "QuantizeLinear"):
-        return False
-    return softmax_overflows(graph, node.inputs[0], node.attributes.get_int("axis", -1), users[0].inputs[1])
-
-
 def misfused_values(graph: Graph, nodes: list[ir.Node]) -> Iterator[ir.Value]:
     """Results of units that onnxruntime's fused kernels get wrong. It does not fuse a node that is a graph output."""
     for node in nodes:
         overhangs = is_op(node, "AveragePool") and all(map(attributes(node).get, ("ceil_mode", "count_include_pad")))
         operands = _quantized_operands(graph, node)
-        if (
-            overhangs
-            or _fused_softmax_overflows(graph, node)
-            or (operands and _fusable_bias(graph, node, *operands) is None)
-        ):
+        if overhangs or (operands and _fusable_bias(graph, node, *operands) is None):
             yield node.outputs[0]
 
 

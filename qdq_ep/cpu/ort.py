@@ -41,13 +41,6 @@ def saturates() -> bool:
 
 
 @functools.cache
-def softmax_overflows() -> bool:
-    parameters = np.float32(1 / 256), np.uint8(0)
-    certain = _probe("QLinearSoftmax", 13, np.ones(1, np.uint8), *parameters * 2, opset=13, domain="com.microsoft")
-    return certain.item() != 255
-
-
-@functools.cache
 def newest_opset() -> int:
     """The newest opset in which onnxruntime still runs QuantizeLinear."""
     for opset in range(onnx.defs.onnx_opset_version(), 21, -1):

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from .. import dtypes
 from ..graph.graph import Graph, attributes, input_at, is_op, subgraphs
 from . import empties
-from .fusion import clamped_bias, softmax_overflows
+from .fusion import clamped_bias
 from .rewriter import INTEGER_OPERANDS, Rewriter, is_several
 from .saturation import unsigned_inner_weights, unsigned_weights
 
@@ -131,31 +131,6 @@ def _backwards_to_the_start(rewriter: Rewriter, graph: Graph, node: ir.Node) -> 
             rewriter.node.input[2] = rewriter.constant(np.where(is_open, np.iinfo(ends.dtype).min, ends))
 
 
-def _softmax_axis(node: ir.Node) -> tuple[int, bool]:
-    """Of QLinearSoftmax, and whether the axes after it are merged with it."""
-    return node.attributes.get_int("axis", -1), node.attributes.get_int("opset", 0) < 13
-
-
-def _needs_float(graph: Graph, node: ir.Node) -> bool:
-    axis, is_merged = _softmax_axis(node)
-    can_be_spelled = (
-        "opset" in node.attributes and len(node.inputs) == 5 and (is_merged or graph.opset >= 13 or axis == -1)
-    )
-    return can_be_spelled and softmax_overflows(graph, node.inputs[0], axis, node.inputs[3])
-
-
-def _softmax_in_float(rewriter: Rewriter, node: ir.Node, opset: int) -> None:
-    """The Reshape keeps onnxruntime from fusing it again."""
-    axis, is_merged = _softmax_axis(node)
-    *operand, scale, zero = rewriter.node.input
-    x = rewriter.add("DequantizeLinear", *operand)
-    y = rewriter.add(
-        "Softmax", rewriter.add("Flatten", x, axis=axis) if is_merged else x, axis=1 if is_merged else axis
-    )
-    y = rewriter.add("Reshape", y, rewriter.add("Shape", x), **_keeping_zeros(opset))
-    rewriter.node = helper.make_node("QuantizeLinear", [y, scale, zero], rewriter.node.output, node.name)
-
-
 def _is_nan(rewriter: Rewriter) -> str:
     return rewriter.add("IsNaN", rewriter.add("Cast", rewriter.node.input[0], to=TensorProto.FLOAT))
 
@@ -242,9 +217,7 @@ def node_protos(graph: Graph, node: ir.Node, form: Form) -> list[onnx.NodeProto]
     for index in range(len(node.inputs)):
         if (node, index) in form.guarded:
             empties.guard(rewriter, index)
-    if is_op(node, "QLinearSoftmax") and _needs_float(graph, node):
-        _softmax_in_float(rewriter, node, graph.opset)
-    elif form.careful:
+    if form.careful:
         empties.withstand(rewriter, graph, node)
     if form.literal:
         _for_the_oracle(rewriter, graph, node)

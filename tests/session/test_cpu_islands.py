@@ -158,8 +158,7 @@ def test_a_float_output_that_also_feeds_a_transposed_quantizer_is_not_rounded(be
 
 @pytest.mark.parametrize("opset", [None, 11, 13], ids=["unit", "merged axes", "one axis"])
 @pytest.mark.parametrize(("length", "scale"), [(1, 1 / 256), (4, 0.001)])
-def test_a_softmax_over_a_short_row_does_not_overflow(both, monkeypatch, opset, length, scale):
-    monkeypatch.setattr(ort, "softmax_overflows", lambda: True)
+def test_a_softmax_over_a_short_row_does_not_overflow(both, opset, length, scale):
     net, codes = Net(), np.uint8([255, 0, 0, 0][:length]).reshape(1, -1, 1)
     x, result = (net.input(codes, [1, "length", 1]), f32(0.2), np.uint8(0)), (f32(scale), np.uint8(0))
     if opset:

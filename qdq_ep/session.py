@@ -85,12 +85,10 @@ class InferenceSession:
         own, others = split_providers(providers, provider_options)
         settings, loaded = replace(self._settings, providers=list(others.items()), **own), self._read()
         tensors = [slot.tensor for slot in slots(loaded.model)]
-        with ThreadPoolExecutor(1) as background:  # while the driver starts
-            checksums = background.submit(take_checksums, tensors)
-            self.variants = Variants(loaded._replace(options=settings.options), settings)
-        checksums.result()
+        self.variants = Variants(loaded._replace(options=settings.options), settings)
         self.engine = self._default = self.variants.default  # `engine` is that of the latest run
         self._shortcuts = Shortcuts(self._default)
+        take_checksums(tensors)  # last, since the CPU islands have read their own
         self._settings = settings
         self._adapters: Adapters | None = None
         self._outputs = {str(value.name) for value in self.engine.graph.outputs}

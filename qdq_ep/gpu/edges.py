@@ -32,15 +32,14 @@ type Kept = Mapping[str, GpuArray | Rebound | None]
 
 class Edges:
     def __init__(self, device: Device, memory: Memory, plan: Plan, inputs: Mapping[str, Any], kept: Kept) -> None:
-        self._device, self._memory, self._plan, self._program = device, memory, plan, plan.program
-        self._inputs = inputs
-        self._uploaded: dict[Buffer, str] = {}  # the names of such inputs
+        self._device, self._memory, self._plan, self._inputs = device, memory, plan, inputs
+        self._uploaded: dict[Buffer, str] = {}  # the inputs that come from the host, with their names
         self.placed: dict[Buffer, Storage] = {}
         self.kept: dict[str, GpuArray] = {}
         self.updated: list[int] = []  # the serials of the caches that it updates in place
         for name, output in plan.program.outputs.items() if kept else ():
             if output.by_position or output.past:
-                self._continue(plan, name, kept[name])
+                self._continue(name, kept[name])
         for name, source in plan.program.inputs.items():
             if source in self.placed:
                 continue
@@ -51,47 +50,45 @@ class Edges:
                 self._uploaded[source] = name
         for name in plan.program.outputs if kept else ():
             if name in kept and name not in self.kept:
-                self._keep(plan, name, target if isinstance(target := kept[name], GpuArray) else None)
+                self._keep(name, target if isinstance(target := kept[name], GpuArray) else None)
         self.refill(inputs)
 
     def refill(self, inputs: Mapping[str, Any]) -> Self:
         """For another run on the same arrays of the GPU, all updated where they lie. The host's may be new."""
-        self._inputs = inputs
+        self._inputs = inputs  # so that the earlier ones are not kept alive
         self.uploads: dict[Buffer, np.ndarray | PendingCodes] = {  # each has a byte for each element
             source: x if type(x := inputs[name]) is PendingCodes else dtypes.to_storage(np.asarray(x))
             for source, name in self._uploaded.items()
         }
-        if self._program.tables:
+        if self._plan.program.tables:
             self.uploads.update(self._memory.tables(self._plan))
         self.upload_bytes = sum([data.size for data in self.uploads.values()])
-        for array in self.kept.values():
-            array.on_host = None
         return self
 
     @functools.cached_property
     def _readers(self) -> Counter[Storage]:
         return Counter([x.storage for x in self._inputs.values() if type(x) is GpuArray])
 
-    def _continue(self, plan: Plan, name: str, target: GpuArray | Rebound | None) -> None:
+    def _continue(self, name: str, target: GpuArray | Rebound | None) -> None:
         """A cache, in the memory of its past if no one else can tell, and else in a copy of that."""
-        buffer, dtype, _, past, by_position = plan.program.outputs[name]
+        buffer, dtype, _, past, by_position = self._plan.program.outputs[name]
         array: Any = self._inputs[past] if past else None
         if by_position:
             may_lend = bool(array) and self._readers[array.storage] == 1
-            array = GpuArray.grown(self._device, dtype, plan.output_shapes[name], array, may_lend)
+            array = GpuArray.grown(self._device, dtype, self._plan.output_shapes[name], array, may_lend)
         elif not (isinstance(target, Rebound) and target.is_exclusive and array.device is self._device):
             array = GpuArray.from_numpy(self._device, np.asarray(array))
         if not by_position:
             self.updated.append(array.storage.serial)
-        self.kept[name], self.placed[buffer] = array, array.storage
+        array.on_host, self.kept[name], self.placed[buffer] = None, array, array.storage
 
-    def _keep(self, plan: Plan, name: str, array: GpuArray | None) -> None:
-        buffer, dtype, *_ = plan.program.outputs[name]
-        shape, nbytes = plan.output_shapes[name], plan.size(buffer.nbytes)
+    def _keep(self, name: str, array: GpuArray | None) -> None:
+        buffer, dtype, *_ = self._plan.program.outputs[name]
+        shape, nbytes = self._plan.output_shapes[name], self._plan.size(buffer.nbytes)
         is_alike = array and (array.device, array.element_type, array.shape) == (self._device, dtype, shape)
         if not array or not is_alike or array.storage.buffer.size < nbytes:
             array = self._memory.recyclers[name].array(dtype, shape, nbytes)
-        self.kept[name] = array
+        array.on_host, self.kept[name] = None, array
         if isinstance(buffer, Temporary):  # else no kernel writes it, and it is copied
             self.placed.setdefault(buffer, array.storage)
 
@@ -101,7 +98,7 @@ class Edges:
             return [], []
         offsets = list(itertools.accumulate(sizes, initial=0))
         buffer, memory = self._memory.staging(piece, offsets[-1])
-        slots = (self._memory.find(self._program, upload, self.placed) for upload in self.uploads)
+        slots = (self._memory.find(self._plan.program, upload, self.placed) for upload in self.uploads)
         copies = [Copy(buffer, offset, slot, 0, size) for offset, slot, size in zip(offsets, slots, sizes)]
         return [memory[start:stop] for start, stop in itertools.pairwise(offsets)], copies
 
@@ -109,7 +106,7 @@ class Edges:
         """Into that memory, or else through the queue."""
         if not staged:
             for buffer, data in self.uploads.items():
-                slot = self._memory.find(self._program, buffer, self.placed)
+                slot = self._memory.find(self._plan.program, buffer, self.placed)
                 self._device.write(slot, data if isinstance(data, np.ndarray) else np.ravel(data).view(np.uint8))
         for memory, data in zip(staged, self.uploads.values()):
             if isinstance(data, PendingCodes):

@@ -233,8 +233,8 @@ class Runner:
         if device.has_host_memory and self.memory.loans.predate_a_fork:
             self._drop_memory()
         for index, piece in enumerate(pieces):
-            own, ready = kept if len(pieces) == 1 else NONE_KEPT, None
-            edges = earlier.refill(piece.inputs) if earlier else Edges(device, self.memory, *piece, own)
+            edges = earlier.refill(piece.inputs) if earlier else Edges(device, self.memory, *piece, kept)
+            ready = None
             if self._finishes_slowly:
                 may_repeat = len(pieces) == 1 and self._may_repeat(piece.plan, edges)
                 ready = self._next_run.take(piece.plan if may_repeat else None, edges.updated)
@@ -265,7 +265,7 @@ class Runner:
             raise GpuFault(self.device.loss)
         try:
             with self.device.exclusive, Faults(self.device.implementation):
-                return self._run(pieces, kept, earlier)
+                return self._run(pieces, kept if len(pieces) == 1 else NONE_KEPT, earlier)
         except Declined:
             raise
         except BaseException:

@@ -26,11 +26,11 @@ def is_narrow(dtype: np.dtype) -> bool:
     return dtype.isbuiltin == 2
 
 
-def _probe(op_type: str, opset: int, /, *inputs: np.ndarray | np.generic, **given: Any) -> np.ndarray:
+def _probe(op_type: str, opset: int, *inputs: np.ndarray | np.generic) -> np.ndarray:
     constants = [numpy_helper.from_array(np.asarray(array), f"x{index}") for index, array in enumerate(inputs)]
-    node = helper.make_node(op_type, [constant.name for constant in constants], ["y"], **given)
+    node = helper.make_node(op_type, [constant.name for constant in constants], ["y"])
     graph = helper.make_graph([node], "probe", [], [helper.make_empty_tensor_value_info("y")], constants)
-    return OrtSession(make_model(graph, {node.domain: 1, "": opset}), literal_options(1)).run({})[0]
+    return OrtSession(make_model(graph, {"": opset}), literal_options(1)).run({})[0]
 
 
 @functools.cache
